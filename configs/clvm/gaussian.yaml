@@ -1,0 +1,2 @@
+# What your target has and your background lacks: --data.target, --data.background
+task: clvm

@@ -1,0 +1,2 @@
+# Any of your objects in any view: --data.path
+task: gppvae

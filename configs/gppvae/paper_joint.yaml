@@ -1,0 +1,21 @@
+# As published: a VAE, then its prior, then both together
+task: gppvae
+dataset: rotated_mnist
+data:
+  batch_size: 64
+model:
+  latent_dim: 16
+  channels: [8, 8, 8]
+  hidden: []
+  noise_std: 0.7
+  learning_rate: 0.001
+  object_rank: 8
+  update_rule: published
+  vae_epochs: 100
+  gp_epochs: 100
+  gp_learning_rate: 0.01
+  epochs: 1200
+trainer:
+  check_val_every_n_epoch: 10
+wandb:
+  log_samples: true

@@ -1,0 +1,2 @@
+# Who acts on whom in your trajectories: --data.path
+task: nri

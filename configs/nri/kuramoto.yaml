@@ -1,0 +1,8 @@
+# Example: simulated kuramoto
+task: nri
+dataset: simulation
+model:
+  symmetric: true
+data:
+  system: kuramoto
+  val_fraction: 0.025

@@ -1,0 +1,13 @@
+# As published, with the Markov decoder
+task: nri_paper
+dataset: simulation
+model:
+  decoder: mlp
+  epochs: 500
+data:
+  system: springs
+  simulations: 70000
+  val_fraction: 0.142857
+  test_fraction: 0.142857
+  batch_size: 128
+  epoch_steps: 1

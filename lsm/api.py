@@ -1,0 +1,71 @@
+"""The Python interface. It imports torch only when called."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lsm import presets
+from lsm.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from lsm.presets import Classes
+
+
+def train(preset: str | Path, **options: Any) -> Any:
+    """Fit a preset or a config file, and return the fitted model.
+
+    Options are those of `python -m lsm.fit`, by their last name (`shared_dim=2`), their full name
+    (`**{"model.shared_dim": 2}`) or in groups (`model={"shared_dim": 2}`). Data may be paths,
+    arrays or DataFrames. Without `run_dir` nothing stays on disk, and W&B is off unless you set it.
+    """
+    from lsm.fitted import IN_MEMORY
+    from lsm.io.files import is_path
+    from lsm.parser import Request, flatten, plain
+    from lsm.run import Run
+    from lsm.training.trainer import quiet_lightning
+
+    config = presets.read_config(presets.find_config(str(preset)))
+    task = str(config.get("task"))
+    classes = presets.classes(task, config.get("dataset") or presets.OWN_DATASET[presets.family(task)])
+    named = {_full_name(name, classes): value for name, value in flatten(options).items()}
+    in_memory = {
+        name: value
+        for name in classes.data.sources
+        if (value := named.get(f"data.{name}")) is not None and not is_path(value)
+    }
+    named |= {f"data.{name}": IN_MEMORY for name in in_memory}
+    with tempfile.TemporaryDirectory() as scratch, quiet_lightning():
+        if named.get("run_dir") is None:
+            named = {"wandb.mode": "disabled", **named, "run_dir": scratch}
+        overrides = {name: plain(value) for name, value in named.items()}
+        run = Run(Request(["--config", str(preset)], overrides=overrides), in_memory)
+        if run.trainer.world_size > 1:
+            # Lightning would start the caller's whole script again in each process.
+            raise InputError("lsm.train uses one device. For several, run python -m lsm.fit, then lsm.load.")
+        return run.fit()
+
+
+def load(run_dir_or_checkpoint: str | Path, device: str = "cpu") -> Any:
+    """Return the fitted model in a checkpoint, or in a run folder's best one."""
+    from lsm.fitted import load_fitted
+
+    return load_fitted(run_dir_or_checkpoint, device)
+
+
+def _full_name(name: str, classes: "Classes") -> str:
+    import inspect
+
+    from pytorch_lightning import Trainer
+
+    top_level = ("run_dir", "seed_everything", "ckpt_path", "checkpoint_seconds", "dry_run")
+    if name == "seed":
+        return "seed_everything"
+    if "." in name or name in top_level:
+        return name
+    known = {option: f"trainer.{option}" for option in inspect.signature(Trainer).parameters}
+    for group, owner in (("model", classes.task), ("data", classes.data)):
+        known |= {field.name: f"{group}.{field.name}" for field in dataclasses.fields(owner)}
+    if name not in known:
+        raise InputError(f"There is no option {name!r}. {suggest(name, [*known, *top_level])}")
+    return known[name]

@@ -1,0 +1,144 @@
+"""The three commands. Torch is imported only once there is work for it."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lsm import presets
+from lsm.errors import InputError, Interrupted, TrainingError
+
+if TYPE_CHECKING:
+    from lsm.fitted import Fitted
+
+FIT_HELP = """\
+usage: python -m lsm.fit --config PRESET_OR_FILE [options]
+       python -m lsm.fit --resume RUN_DIR [--trainer.NAME VALUE]
+
+Presets:
+{presets}
+
+Options:
+  --config PRESET_OR_FILE  what to fit; repeat it to stack files on a preset
+  --run_dir DIR            the run folder; the same command continues the run in it
+  --resume RUN_DIR         continue a run with its saved config
+  --ckpt_path FILE         continue from this checkpoint
+  --seed_everything N      the seed of the model (default 0)
+  --dry_run                describe the data and stop
+  --print_config           print every option and stop
+  --data.NAME, --model.NAME, --trainer.NAME, --wandb.NAME VALUE
+
+For a preset's options: python -m lsm.fit --config PRESET --help"""
+
+
+def main(command: Callable[[list[str]], None]) -> None:
+    """Run a command, turning the failures that a user can act on into a message and a status."""
+    log = logging.getLogger("lsm")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        command(sys.argv[1:])
+    except (InputError, TrainingError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Interrupted as interruption:
+        print(interruption, file=sys.stderr)
+        sys.exit(128 + interruption.signal_number)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def fit(arguments: list[str]) -> None:
+    early = argparse.ArgumentParser("python -m lsm.fit", add_help=False, allow_abbrev=False)
+    early.add_argument("--resume")
+    chosen, arguments = early.parse_known_args(arguments)
+    early.add_argument("--config", "-c", action="append", default=[])
+    early.add_argument("--ckpt_path")
+    early.add_argument("--run_dir")
+    given = early.parse_known_args(arguments)[0]
+    if not (chosen.resume or given.config or given.ckpt_path):
+        if arguments and not {"-h", "--help"} & set(arguments):
+            raise InputError("Give --config PRESET or --resume RUN_DIR. --help lists the presets.")
+        print(FIT_HELP.format(presets=_describe_presets()))
+        return
+    for config in given.config:
+        presets.find_config(config)
+    if chosen.resume:
+        saved = Path(chosen.resume) / "config.yaml"
+        if not saved.is_file():
+            raise InputError(f"{chosen.resume} is not a run folder: it has no config.yaml. Check the path.")
+        if given.run_dir:
+            raise InputError("--resume continues a run in its own folder. For another, use --ckpt_path.")
+        arguments = ["--config", str(saved), "--run_dir", chosen.resume, *arguments]
+
+    from lsm.parser import Request
+    from lsm.run import Run
+    from lsm.training.checkpoints import read_checkpoint
+    from lsm.training.trainer import quiet_lightning
+
+    request = Request(arguments)
+    if not (chosen.resume or given.config):
+        request.base = read_checkpoint(Path(given.ckpt_path))["config"]
+    with quiet_lightning():
+        Run(request).fit()
+
+
+def evaluate(arguments: list[str]) -> None:
+    description = "Print the figures on a run's test rows, or on all rows of the data given."
+    fitted, data, _ = _open_run("evaluate", description, arguments)
+    print(json.dumps(fitted.evaluate(**data), indent=2))
+
+
+def predict(arguments: list[str]) -> None:
+    description = "Write a run's result files for the data given."
+    fitted, data, request = _open_run("predict", description, arguments)
+    output = Path(request.pop("output"))
+    if (output.parent / "checkpoints").is_dir() and output.name == "results":
+        raise InputError(f"{output} holds a run's own results. Choose another --output.")
+    paths = fitted.write(output, fitted.read(**data), **request)
+    names = dict.fromkeys(path.relative_to(output).parts[0] for path in paths)
+    print(f"Wrote {', '.join(names)} in {output}")
+
+
+def _open_run(command: str, description: str, arguments: list[str]) -> tuple["Fitted", dict[str, Any], dict[str, Any]]:
+    """Return the model, the `--data.*` options that were given, and the command's own options."""
+    usage = f"python -m lsm.{command} RUN_DIR{' --output DIR' * (command == 'predict')} [--data.NAME VALUE]"
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(f"usage: {usage}\n\n{description}\nFor a run's options: python -m lsm.{command} RUN_DIR --help")
+        sys.exit(0 if arguments else 2)
+    if arguments[0].startswith("-"):
+        raise InputError(f"The run folder or checkpoint comes first: {usage}")
+
+    import torch
+
+    from lsm.fitted import load_fitted
+    from lsm.parser import StrictParser
+
+    fitted = load_fitted(arguments[0])
+    flags = {word[2:].split("=")[0] for word in arguments if word.startswith("--")}
+    of_run, for_files = fitted.data_classes()
+    names_files = any(f"data.{name}" in flags for name in for_files.inputs) or flags == {"help"}
+    parser = StrictParser(description=description, usage=usage)
+    parser.add_class_arguments(for_files if names_files else of_run, "data")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="Where to compute.")
+    if command == "predict":
+        parser.add_argument("--output", type=str, required=True, help="The folder to write to.")
+        parser.add_method_arguments(type(fitted), "results", skip={"data"})
+    request = parser.parse_strictly(arguments[1:]).as_dict()
+    data = {name: value for name, value in request.pop("data").items() if f"data.{name}" in flags}
+    device = request.pop("device")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device is cuda, but torch finds no GPU. Use --device cpu.")
+    if device != "cpu" and torch.cuda.is_available():
+        fitted.task.cuda()
+    return fitted, data, request
+
+
+def _describe_presets() -> str:
+    """List each preset with the comment on its first line."""
+    lines = {name: path.read_text(encoding="utf-8").split("\n")[0] for name, path in presets.presets().items()}
+    return "\n".join(f"  {name:<24} {line.removeprefix('# ')}" for name, line in lines.items())

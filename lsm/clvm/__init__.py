@@ -1,0 +1,1 @@
+"""What a target has and a background lacks: contrastive latent variable models."""

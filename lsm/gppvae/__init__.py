@@ -1,0 +1,1 @@
+"""Any object in any view: a VAE with a Gaussian-process prior."""

@@ -1,0 +1,84 @@
+"""Kernels over objects or over views, each as a low-rank factor."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+KernelName = Literal["linear", "rbf", "matern"]
+
+# Relative to the diagonal. Long length scales make the inducing points' kernel singular even in float64.
+JITTER = 1e-6
+
+
+class Factor(NamedTuple):
+    rows: Tensor  # (count, rank); the kernel is approximately rows @ rows.T
+    diagonal: Tensor  # The kernel's exact diagonal, (count,)
+
+
+class FreeForm(nn.Module):
+    """A linear kernel on learned features, which can be any kernel of its rank."""
+
+    def __init__(self, count: int, rank: int) -> None:
+        super().__init__()
+        self.rank = rank
+        features = torch.randn(count, rank) / math.sqrt(rank)
+        # All start out alike, so that what is common to them is not lost at the first step.
+        features[:, 0] = 1
+        self.features = nn.Parameter(features / math.sqrt(2))
+
+    def forward(self, index: Tensor, observed: Tensor) -> Factor:
+        rows = self.features.index_select(0, index)
+        return Factor(rows, rows.square().sum(-1))
+
+
+class Nystrom(nn.Module):
+    """A kernel on features, factored through inducing points. It is exact at those points.
+
+    `columns` gives each feature's length scale by number. A periodic column comes as its cosine and
+    sine with one scale, on which the RBF kernel is exp(-2 sin^2(pi delta / period) / scale^2).
+    Given `learned`, a count, the features are parameters and so are the inducing points.
+    """
+
+    def __init__(self, kernel: KernelName, inducing: Tensor, columns: list[int], learned: int = 0) -> None:
+        super().__init__()
+        self.kernel, self.columns, self.rank = kernel, columns, len(inducing)
+        self.inducing = nn.Parameter(inducing.clone()) if learned else nn.Buffer(inducing.clone())
+        self.features = nn.Parameter(0.3 * torch.randn(learned, len(columns))) if learned else None
+        self.log_length = nn.Parameter(torch.full((max(columns) + 1,), math.log(max(columns) + 1) / 2))
+        self.log_variance = nn.Parameter(torch.zeros(()))
+
+    def covariance(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the kernel, without its variance, between the rows of scaled features."""
+        product = left @ right.T
+        if self.kernel == "linear":
+            return 1 + product
+        squared = left.square().sum(-1)[:, None] + right.square().sum(-1) - 2 * product
+        if self.kernel == "rbf":
+            return (-squared / 2).exp()
+        distance = (3 * squared.clamp(min=1e-12)).sqrt()
+        return (1 + distance) * (-distance).exp()
+
+    def forward(self, index: Tensor, observed: Tensor) -> Factor:
+        features = observed if self.features is None else self.features.index_select(0, index)
+        scaled = torch.cat([self.inducing, features]).double() * (-self.log_length.double()).exp()[self.columns]
+        between = self.covariance(scaled, scaled[: self.rank])
+        inducing = between[: self.rank]
+        cholesky = torch.linalg.cholesky_ex(inducing + JITTER * inducing.diagonal().diag()).L
+        rows = torch.linalg.solve_triangular(cholesky.T, between[self.rank :], upper=True, left=False)
+        own = scaled[self.rank :]
+        diagonal = 1 + own.square().sum(-1) if self.kernel == "linear" else torch.ones_like(own[:, 0])
+        dtype, variance = self.log_variance.dtype, self.log_variance.exp()
+        return Factor(rows.to(dtype) * variance.sqrt(), diagonal.to(dtype) * variance)
+
+
+def spread_out(points: Tensor, count: int) -> Tensor:
+    """Return up to `count` distinct rows, each the farthest from those before it."""
+    chosen: list[Tensor] = []
+    distance = (points - points.mean(0)).square().sum(-1) + 1
+    while len(chosen) < count and distance.max() > 1e-10:
+        chosen.append(points[distance.argmax()])
+        to_latest = (points - chosen[-1]).square().sum(-1)
+        distance = to_latest if len(chosen) == 1 else distance.minimum(to_latest)
+    return torch.stack(chosen)

@@ -1,0 +1,1 @@
+"""Tables, arrays and images, in and out. Knows no model."""

@@ -1,0 +1,1 @@
+"""Who acts on whom, from trajectories: neural relational inference."""

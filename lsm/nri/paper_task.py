@@ -1,0 +1,122 @@
+"""The published NRI: an amortised encoder, concrete samples and a loss over several steps."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Buffer
+from torch.nn.functional import one_hot, pad
+
+from lsm.errors import InputError
+from lsm.nri import paper
+from lsm.nri.base_task import EdgeTask
+from lsm.nri.data import Tracks, WindowData
+from lsm.options import Count, Positive
+from lsm.training.batches import Batch
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class PaperNRI(EdgeTask):
+    """Neural relational inference as in Kipf et al. (2018)."""
+
+    encoder: Literal["mlp", "cnn"] = "mlp"
+    """A perceptron over whole trajectories, or convolutions over time with attention."""
+    decoder: Literal["mlp", "rnn"] = "mlp"
+    """The Markov decoder, or the recurrent one."""
+    width: Count = 256
+    """Hidden units in every layer."""
+    silent_first_type: bool = False
+    """Whether type 0 sends no message."""
+    prediction_steps: Count = 10
+    """Steps that the decoder runs on its own output between true states."""
+    temperature: Positive = 0.5
+    """The temperature of the concrete distribution."""
+    noise_variance: Positive = 5e-5
+    """The fixed variance of the likelihood, for features scaled to [-1, 1]."""
+    learning_rate: Positive = 5e-4
+    """Adam's learning rate at the start."""
+    halving_epochs: Count = 200
+    """The learning rate halves after this many epochs, again and again."""
+
+    def settle_options(self, data: WindowData) -> None:
+        self.epochs = self.epochs or 500
+        if self.encoder == "cnn" and self.schema["frames"] < paper.Convolution.SHORTEST:
+            raise InputError(f"--model.encoder cnn needs windows of at least {paper.Convolution.SHORTEST} frames.")
+
+    def check_data(self, data: WindowData) -> None:
+        if data.content.states.isnan().any():
+            raise InputError(
+                f"{data.source.name} has gaps or sequences of unequal length, which the published model cannot "
+                "take. Use --config nri/default."
+            )
+
+    def build(self) -> None:
+        super().build()
+        low, high = self.schema["scaling"]["low"], self.schema["scaling"]["high"]
+        self.centre = Buffer((high + low) / 2, persistent=False)
+        self.half_range = Buffer(((high - low) / 2).where(high > low, 1), persistent=False)
+        self.log_prior = Buffer(self.fixed_log_prior(), persistent=False)
+        embedding = (
+            paper.WholeTrajectory(self.schema["frames"], len(low), self.width)
+            if self.encoder == "mlp"
+            else paper.Convolution(len(low), self.width)
+        )
+        self.edge_encoder = paper.Encoder(embedding, self.width, self.edge_types)
+        decoder = paper.MarkovDecoder if self.decoder == "mlp" else paper.RecurrentDecoder
+        self.state_decoder = decoder(len(low), self.width, self.edge_types, self.silent_first_type)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam([{"params": self.parameters(), "base_lr": self.learning_rate}], fused=True)
+
+    def stage(self) -> str:
+        return "train"
+
+    def scaled(self, states: Tensor) -> Tensor:
+        return ((states - self.centre) / self.half_range).permute(2, 0, 1, 3)
+
+    def edge_logits(self, scaled: Tensor) -> Tensor:
+        frames, graph = self.schema["frames"], self.graph(len(scaled))
+        # The encoder takes a fixed length: the latest frames, or what there is after zeros.
+        latest = pad(scaled[:, :, -frames:], (0, 0, max(0, frames - scaled.shape[2]), 0))
+        logits = self.edge_encoder(latest, graph).to(scaled.dtype)
+        return (logits + logits[graph.reverse]) / 2 if self.symmetric else logits
+
+    def losses(self, scaled: Tensor, logits: Tensor, edges: Tensor) -> dict[str, Tensor]:
+        """Return the terms of each sequence's negative ELBO, in nats an object."""
+        objects = len(scaled)
+        predicted = self.state_decoder(scaled, edges, self.graph(objects), self.prediction_steps)
+        nll = (predicted - scaled[:, :, 1:]).square() / (2 * self.noise_variance)
+        nll = nll + math.log(2 * math.pi * self.noise_variance) / 2
+        kl = paper.edge_kl(logits, self.log_prior) / (2 if self.symmetric else 1)
+        return {"nll": nll.sum(dim=(0, 2, 3)) / objects, "kl": kl / objects}
+
+    def train_on(self, batch: Batch[Tracks]) -> None:
+        scaled = self.scaled(self.data.observed(batch.content.states))
+        logits, graph = self.edge_logits(scaled), self.graph(len(scaled))
+        gumbel = self.noise(batch).gumbel("edges", len(graph), self.edge_types).transpose(0, 1)
+        if self.symmetric:
+            gumbel = gumbel.where((graph.sender < graph.receiver)[:, None, None], gumbel[graph.reverse])
+        edges = ((logits + gumbel) / self.temperature).softmax(-1)
+        terms = {name: term.sum() / batch.size for name, term in self.losses(scaled, logits, edges).items()}
+        self.update(self.backpropagate(terms), 0.5 ** (self.progress.epoch // self.halving_epochs))
+
+    def discrete(self, logits: Tensor) -> Tensor:
+        return one_hot(logits.argmax(-1), self.edge_types).to(logits.dtype)
+
+    def edge_probability(self, states: Tensor) -> Tensor:
+        return self.edge_logits(self.scaled(states)).softmax(-1)
+
+    def assess(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scaled = self.scaled(states)
+        logits = self.edge_logits(scaled)
+        terms = self.losses(scaled, logits, self.discrete(logits))
+        loss = terms["nll"] + terms["kl"]
+        return logits.softmax(-1), loss, torch.ones_like(loss, dtype=torch.bool)
+
+    def forecast(self, past: Tensor, horizon: int) -> Tensor:
+        scaled = self.scaled(past)
+        edges = self.discrete(self.edge_logits(scaled))
+        predicted = self.state_decoder.forecast(scaled, edges, self.graph(len(scaled)), horizon)
+        return predicted.permute(1, 2, 0, 3) * self.half_range + self.centre

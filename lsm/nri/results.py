@@ -1,0 +1,227 @@
+"""A fitted NRI: edges, forecasts, and what they say."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from lsm.errors import InputError
+from lsm.fitted import Finding, Fitted, Picture
+from lsm.io.outputs import Files
+from lsm.nri import plots
+from lsm.nri.base_task import EdgeTask, forecast_starts
+from lsm.nri.data import WindowData
+from lsm.nri.metrics import linear_influence
+from lsm.training.memory import require_memory
+
+RIVALS = {
+    "no_edges": "the same model without edges",
+    "constant_velocity": "constant velocity",
+    "last_frame": "the last frame",
+}
+
+
+class FittedNRI(Fitted):
+    task: EdgeTask
+    title = "Who acts on whom"
+    meanings = {  # noqa: RUF012
+        "loss": "The model's loss on held-out sequences.",
+        "forecast_horizon": "Frames ahead at which forecasts are scored.",
+        "forecast_mse": "Mean squared error of the forecast at that frame, in the data's units.",
+        "forecast_mse_scaled": "The same with each feature's training range scaled to [-1, 1].",
+        **{f"forecast_mse_{name}": f"Baseline: {rival}." for name, rival in RIVALS.items()},
+        "forecast_coverage_90": "Share of true values inside the forecast's 90% interval.",
+        "edge_accuracy": "Share of edges with the true type, under the best naming of the types.",
+        "edge_accuracy_majority": "Baseline: always the commonest type.",
+        "edge_calibration_error": "Mean gap between the confidence in an edge's type and its accuracy.",
+        "edge_auroc": "Area under the ROC curve for directed edges against their absence.",
+        "edge_auroc_linear": "Baseline: a linear autoregression of order 1.",
+        "commonest_type_share": "Share of held-out edges that have the commonest inferred type.",
+    }
+
+    def edges(self, path: Any = None, **data: Any) -> pd.DataFrame:
+        """Return a row for each window and ordered pair: its most probable type, and each probability."""
+        loaded: Any = self.read(path=path, **data)
+        return self._edge_table(loaded, *self._infer(loaded))
+
+    def edge_probability(self, path: Any = None, **data: Any) -> NDArray:
+        """Return probabilities shaped (windows, sender, receiver, types)."""
+        loaded: Any = self.read(path=path, **data)
+        return self._dense(loaded, *self._infer(loaded))
+
+    def forecast(self, path: Any = None, horizon: int = 20, **data: Any) -> dict[str, NDArray]:
+        """Return the arrays of `forecast.npz`: `mean` is (sequences, horizon, objects, features)."""
+        return self._forecast(self.read(path=path, **data), horizon)  # type: ignore[arg-type]
+
+    def results(self, data: WindowData, horizon: int | None = None) -> Files:
+        """Return the result files.
+
+        Args:
+            horizon: Also forecast this many frames after the last one of each sequence.
+        """
+        files: Files = {} if horizon is None else {"forecast.npz": self._forecast(data, horizon)}
+        probability, met = self._infer(data)
+        arrays = {"probability": self._dense(data, probability, met), **_labels(data, slice(None))}
+        return {"edges.csv": self._edge_table(data, probability, met), "edges.npz": arrays, **files}
+
+    @torch.no_grad()
+    def _infer(self, data: WindowData, split: str | None = None) -> tuple[NDArray, NDArray]:
+        """Return probabilities, (windows, edges, types), and whether each edge's ends ever met."""
+        probability, met = [], []
+        for batch in self.batches(data, split):
+            states = data.observed(batch.content.states)
+            probability.append(self.task.edge_probability(states).transpose(0, 1).float().cpu())
+            met.append(self.task.met(states).T.cpu())
+        return torch.cat(probability).numpy(), torch.cat(met).numpy()
+
+    def _ends(self, data: WindowData) -> tuple[NDArray, NDArray]:
+        graph = self.task.graph(data.roster.shape[1])
+        return graph.sender.cpu().numpy(), graph.receiver.cpu().numpy()
+
+    def _dense(self, data: WindowData, probability: NDArray, met: NDArray) -> NDArray:
+        slots, types = data.roster.shape[1], probability.shape[-1]
+        nothing = np.eye(types, dtype=np.float32)[0]
+        dense = np.tile(nothing, (len(probability), slots, slots, 1))
+        sender, receiver = self._ends(data)
+        dense[:, sender, receiver] = np.where(met[..., None], probability, nothing)
+        return dense
+
+    def _edge_table(self, data: WindowData, probability: NDArray, met: NDArray) -> pd.DataFrame:
+        window, edge = np.nonzero(met)
+        sender, receiver = self._ends(data)
+        order = np.lexsort([receiver[edge], sender[edge], window])
+        window, edge = window[order], edge[order]
+        labels = _labels(data, slice(None))
+        table = {name: labels[name][window] for name in ("sequence", "start", "end", "split")}
+        table["sender"], table["receiver"] = (labels["object"][window, end[edge]] for end in (sender, receiver))
+        table["type"] = probability[window, edge].argmax(-1)
+        return pd.DataFrame(table | {f"p{kind}": column for kind, column in enumerate(probability[window, edge].T)})
+
+    @torch.no_grad()
+    def _forecast(self, data: WindowData, horizon: int) -> dict[str, NDArray]:
+        if horizon < 1:
+            raise InputError(f"--horizon is {horizon}, but must be at least 1.")
+        sequence = data.spans.sequence
+        last = np.flatnonzero(np.append(sequence[1:] != sequence[:-1], True))
+        frame_size = data.content.states[0, 0].numel()
+        require_memory(40.0 * len(last) * horizon * frame_size, "This forecast", "Lower --horizon.")
+        parts = []
+        for rows in torch.from_numpy(last).split(data.evaluation_batch_size()):
+            past = data.observed(data.fetch(rows).states).to(self.task.device, self.task.dtype)
+            parts.append(self.task.forecast(past, horizon).cpu())
+        labels = _labels(data, last)
+        return {
+            "mean": torch.cat(parts).numpy() + np.array(self.task.schema["origin"]),
+            "sequence": labels["sequence"],
+            "object": labels["object"],
+            "feature": np.array(self.task.schema["features"]),
+        }
+
+    def other_figures(self, data: WindowData) -> dict[str, float]:
+        rows = data.rows("test")
+        if not len(rows):
+            return {}
+        probability, met = self._infer(data, "test")
+        figures = {"forecast_horizon": float(forecast_starts(data)[0])}
+        if not met.any():
+            return figures
+        figures["commonest_type_share"] = float(np.bincount(probability.argmax(-1)[met]).max() / met.sum())
+        truth = data.fetch(rows).edges
+        if truth is not None and self.task.silent_first_type:
+            from sklearn.metrics import roc_auc_score
+
+            sender, receiver = self._ends(data)
+            linked = truth.cpu().numpy()[:, sender, receiver][met] > 0
+            if linked.any() and not linked.all():
+                figures["edge_auroc"] = float(roc_auc_score(linked, -probability[met][:, 0]))
+                if getattr(self.task, "shared_graph", False):
+                    states = data.fetch(data.rows("train") if len(data.rows("train")) else rows).states
+                    influence = linear_influence(states.cpu().numpy())[sender, receiver]
+                    figures["edge_auroc_linear"] = float(
+                        roc_auc_score(linked, np.broadcast_to(influence, met.shape)[met])
+                    )
+        return figures
+
+    @torch.no_grad()
+    def pictures(self, data: WindowData, files: Files) -> list[Picture]:
+        rows = data.rows("test") if len(data.rows("test")) else data.rows()
+        crowd = data.fetch(rows[:200]).states.isfinite().flatten(1).sum(1)
+        row = rows[int(crowd.argmax())][None]
+        states, truth = data.fetch(row)
+        used = data.roster[int(row)] >= 0
+        names = files["edges.npz"]["object"][int(row), used].tolist()
+        probability = files["edges.npz"]["probability"][int(row)][used][:, used]
+        matrix = plots.edge_matrix(probability, names, None if truth is None else truth[0].cpu().numpy())
+
+        horizon, (start, *_) = forecast_starts(data)
+        forecast = self.task.forecast(states[:, :start].to(self.task.device, self.task.dtype), horizon)
+        path, axis_names = self._plane(states[0, :, used].cpu().numpy(), 0)
+        ahead, _ = self._plane(forecast[0, :, used].cpu().numpy(), start)
+        graph = plots.graph_over_tracks(path[: data.observed(states).shape[1]], probability, names, axis_names)
+        return [
+            Picture("edges", "The inferred edges of one window, held out if any is.", matrix),
+            Picture(
+                "graph",
+                "Its tracks, with arrows from sender to receiver for the surest edges not of type 0.",
+                graph,
+                True,
+            ),
+            Picture(
+                "forecast",
+                "Its forecast, from earlier frames alone.",
+                plots.forecast_against_truth(path, ahead, axis_names),
+                True,
+            ),
+        ]
+
+    def _plane(self, states: NDArray, first_frame: int) -> tuple[NDArray, list[str]]:
+        """Return two coordinates to draw: the first two positions, or else time and one feature."""
+        schema = self.task.schema
+        states = states + np.array(schema["origin"])
+        if len(shown := schema["positions"][:2]) == 2:
+            return states[..., shown], [schema["features"][index] for index in shown]
+        frames = np.broadcast_to(first_frame + np.arange(len(states))[:, None], states.shape[:2])
+        return np.stack([frames, states[..., 0]], axis=-1), ["frame", schema["features"][0]]
+
+    def verdict(self, figures: dict[str, float]) -> list[Finding]:
+        findings = []
+        if "edge_accuracy" in figures:
+            accuracy, majority = figures["edge_accuracy"], figures["edge_accuracy_majority"]
+            text = (
+                f"{accuracy:.2%} of held-out edges have the true type; the commonest type alone gives {majority:.2%}."
+            )
+            findings.append(Finding(accuracy > (1 + majority) / 2, text))
+        if "forecast_mse" not in figures:
+            return [*findings, Finding(False, "No held-out track is long enough to check a forecast against.")]
+        error, horizon = figures["forecast_mse"], figures["forecast_horizon"]
+        for name, rival in RIVALS.items():
+            if other := figures.get(f"forecast_mse_{name}"):
+                text = f"{horizon:.0f} frames ahead, the forecast has {error / other:.2g} times the error of {rival}."
+                if name == "no_edges":
+                    text += (
+                        " The edges help."
+                        if error < 0.9 * other
+                        else " The edges add little: do not read much into them."
+                    )
+                findings.append(Finding(error < 0.9 * other, text))
+        if figures.get("commonest_type_share", 0) > 0.995:
+            findings.append(Finding(False, "Nearly every edge has one type, so the model found no structure."))
+        return findings
+
+
+def _labels(data: WindowData, windows: Any) -> dict[str, NDArray]:
+    """Return what names each window: its sequence, first and last time, split, and objects by slot."""
+    source, spans = data.source, data.spans
+    start, end = spans.start, spans.stop - 1 - data.future_frames
+    if source.frame_time:
+        start, end = (source.first_times[spans.sequence] + source.frame_time * frame for frame in (start, end))
+    labels = {
+        "sequence": np.array(source.sequence_names)[spans.sequence],
+        "start": start,
+        "end": end,
+        "split": data.split_names(),
+        "object": np.array([*source.object_names, ""])[data.roster],
+    }
+    return {name: values[windows] for name, values in labels.items()}

@@ -1,0 +1,215 @@
+"""One fit, from a request to a finished run folder. The command and `lsm.train` both come here."""
+
+import contextlib
+import json
+import logging
+import shlex
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+import yaml
+
+from lsm import options, presets, report
+from lsm.errors import InputError, Interrupted
+from lsm.fitted import IN_MEMORY, Fitted, from_checkpoint
+from lsm.io.files import is_path, replacing
+from lsm.io.outputs import write_files
+from lsm.parser import FitCLI, Request, flatten
+from lsm.training import trainer as trainers
+from lsm.training.checkpoints import Checkpointer, read_checkpoint, write_checkpoint
+from lsm.training.history import HistoryLogger
+from lsm.training.run_folder import RunFolder
+from lsm.training.tracking import WandbOptions, WandbTracker
+
+log = logging.getLogger(__name__)
+
+CONFIG_HEADER = "# Written by lsm. To repeat the run: python -m lsm.fit --config config.yaml\n"
+# Options that belong to one invocation, and not to the run.
+UNSAVED = ("run_dir", "ckpt_path", "dry_run")
+
+
+class Run:
+    """Checks everything on creation, and writes nothing until `fit`.
+
+    `in_memory` holds the data that a Python caller passed in place of paths, by option.
+    """
+
+    def __init__(self, request: Request, in_memory: dict[str, Any] | None = None) -> None:
+        cli = FitCLI(request)
+        self.config = cli.plain_config()
+        run_dir, ckpt_path, self.dry_run = (self.config.pop(name) for name in UNSAVED)
+        name = cli.files[0].stem if cli.files else "run"
+        self.folder = (
+            RunFolder(Path(run_dir).expanduser()) if run_dir else RunFolder.unused(f"{presets.family(cli.task)}-{name}")
+        )
+        trainer_options = cli.trainer_options()
+        trainers.check_options(trainer_options)
+        self.task = cli.classes.task(**self.config["model"])
+        self.data = cli.classes.data(**{**self.config["data"], **(in_memory or {})})
+
+        self.start = self._starting_checkpoint(ckpt_path)
+        self.previous = read_checkpoint(self.start) if self.start else None
+        self.continues_folder = self.start is not None and self._holds(self.start)
+        self.history = HistoryLogger(self.folder.history)
+        self.tracker = WandbTracker(WandbOptions(**self.config["wandb"]))
+        wandb_id = self.previous["wandb_id"] if self.previous else uuid.uuid4().hex[:12]
+        self.extras: dict[str, Any] = {"config": self.config, "wandb_id": wandb_id}
+        checkpointer = Checkpointer(self.folder, self.extras, self.config["checkpoint_seconds"])
+        self.trainer = trainers.build_trainer(trainer_options, [checkpointer], [self.history, self.tracker])
+
+        self.task.prepare(self.data, self.config["seed_everything"])
+        self._settle_config()
+        if self.previous:
+            self._check_same_run(self.previous, trainers.precision(trainer_options))
+
+    def _holds(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == self.folder.last.resolve().parent
+
+    def _starting_checkpoint(self, ckpt_path: str | None) -> Path | None:
+        folder = self.folder
+        named = {"last": folder.last, "best": folder.best}.get(ckpt_path or "", ckpt_path and Path(ckpt_path))
+        # A requeued job repeats its --ckpt_path, but must go on from its own progress.
+        if named and (self._holds(named) or not folder.last.exists()):
+            return named
+        if own := [path for path in (folder.last, folder.best) if path.exists()]:
+            return own[0]
+        ours = folder.config.exists() and folder.config.read_bytes().startswith(CONFIG_HEADER.encode())
+        outputs = [folder.figures, folder.results, folder.plots, folder.report]
+        for path in outputs if ours else [folder.config, folder.history, *outputs]:
+            if path.exists():
+                raise InputError(
+                    f"{path} would be overwritten, and {folder.path} has no checkpoint to go on from. "
+                    "Choose another --run_dir."
+                )
+        return None
+
+    def _settle_config(self) -> None:
+        """Record what the data decided, and paths that hold from any directory."""
+        self.config["model"] = options.values(self.task)
+        self.config["data"] = settled = options.values(self.data)
+        for name in self.data.sources:
+            if (source := settled[name]) is not None:
+                settled[name] = str(Path(source).expanduser().absolute()) if is_path(source) else IN_MEMORY
+
+    def _check_same_run(self, previous: dict[str, Any], precision: str) -> None:
+        advice = "Repeat the original options, or choose another --run_dir."
+        old, new = flatten(previous["config"]), flatten(self.config)
+        moved = {f"data.{name}" for name in self.data.sources}
+        fixed = [name for name in new if name.startswith(("data.", "model.")) and name not in moved]
+        changed = [name for name in ("task", "dataset", "seed_everything", *fixed) if old.get(name) != new[name]]
+        if previous["schema"]["fingerprint"] != self.data.fingerprint and "task" not in changed:
+            hint = f", and with --{changed[0]} {old.get(changed[0])}" if changed else ""
+            raise InputError(
+                f"{self.start} was trained on different data{hint}. "
+                "Give the original data and options, or choose another --run_dir."
+            )
+        if changed:
+            name = changed[0]
+            raise InputError(f"{self.start} was trained with --{name} {old.get(name)}, not {new[name]}. {advice}")
+        if previous["float64"] != (precision == "64-true"):
+            raise InputError(f"{self.start} was trained with another --trainer.precision. {advice}")
+
+    def fit(self) -> Fitted | None:
+        """Train and write the results. Only the first process returns the model."""
+        if not self.trainer.is_global_zero:
+            # The first process reports an interruption, and Lightning would kill it if another failed.
+            with contextlib.suppress(Interrupted):
+                self._train()
+            return None
+        log.info("\n".join(self.data.describe()))
+        if self.dry_run:
+            return None
+        with self.folder.locked():
+            self._open_folder()
+            exit_code = 1
+            try:
+                device = self._train()
+                fitted = self._finish(device)
+                exit_code = 0
+            finally:
+                self.tracker.close(exit_code)
+        return fitted
+
+    def _open_folder(self) -> None:
+        with replacing(self.folder.config) as partial:
+            text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+            partial.write_text(CONFIG_HEADER + text, encoding="utf-8")
+        self.history.rewind(self.previous["progress"]["step"] if self.previous else -1)
+        if self.previous and self.start and not self.continues_folder:
+            # The best checkpoint so far has to come along, as no later epoch may beat it.
+            beside = RunFolder(self.start.parent.parent).best
+            best = read_checkpoint(beside) if beside.exists() else self.previous
+            same = all(best["progress"][key] == self.previous["progress"][key] for key in ("best_score", "best_epoch"))
+            write_checkpoint(best if same else self.previous, self.folder.best)
+            write_checkpoint(self.previous, self.folder.last)
+        self.tracker.start(self.extras["wandb_id"], self.folder.path, self.config)
+        log.info(f"{'Resuming' if self.previous else 'Writing to'} {self.folder.path}")
+
+    def _train(self) -> torch.device:
+        if self.dry_run or not self._has_work():
+            return self.trainer.strategy.root_device
+        try:
+            self.trainer.fit(self.task, datamodule=self.data, ckpt_path=self.start)
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+        return self.trainer.strategy.root_device
+
+    def _has_work(self) -> bool:
+        progress = self.previous["progress"] if self.previous else {"finished": False, "epoch": 0, "step": 0}
+        trainer: pl.Trainer = self.trainer
+        limits = ((trainer.max_epochs, progress["epoch"]), (trainer.max_steps, progress["step"]))
+        at_limit = any(limit is not None and 0 <= limit <= done for limit, done in limits)
+        if at_limit and not self.previous:
+            raise InputError("--trainer.max_epochs and max_steps must be at least 1. Or use --dry_run true.")
+        return not (progress["finished"] or at_limit)
+
+    def _conclude(self, device: torch.device) -> tuple[Fitted, dict[str, Any]]:
+        """Make both checkpoints ready for use. Return the best model, and how far training got."""
+        last = read_checkpoint(self.folder.last if self.folder.last.exists() else self.folder.best)
+        best = read_checkpoint(self.folder.best) if self.folder.best.exists() else last
+        fitted = None
+        for checkpoint, path in ((last, self.folder.last), (best, self.folder.best)):
+            if fitted is None or best["progress"] != last["progress"]:
+                fitted = from_checkpoint(checkpoint, device, self.data)
+                with torch.no_grad():
+                    fitted.task.conclude(self.data)
+            weights = {name: value.cpu() for name, value in fitted.task.state_dict().items()}
+            write_checkpoint(checkpoint | {"state_dict": weights}, path)
+        assert fitted is not None
+        return fitted, last["progress"]
+
+    def _finish(self, device: torch.device) -> Fitted:
+        folder = self.folder
+        fitted, progress = self._conclude(device)
+        fitted.metrics = figures = fitted.figures(self.data)
+        files = fitted.results(self.data)
+        write_files(files, folder.results)
+        with replacing(folder.figures) as partial:
+            partial.write_text(json.dumps(figures, indent=2) + "\n")
+
+        pictures = [*fitted.pictures(self.data, files), report.training_picture(folder.history, self.task)]
+        findings = [*fitted.verdict(figures), report.completion(progress, self.task.planned_epochs())]
+        paths = report.write(folder, fitted, self.data, findings, pictures, files)
+        shared = [picture.name for picture in pictures if self.tracker.options.log_samples or not picture.private]
+        summary = {f"test/{name}": value for name, value in figures.items()}
+        if progress["best_epoch"] >= 0:
+            summary |= {f"best/{self.task.monitor}": progress["best_score"], "best/epoch": progress["best_epoch"]}
+        self.tracker.log_results(summary, {name: paths[name] for name in shared})
+
+        log.info("\n".join(finding.text for finding in findings))
+        if not progress["finished"]:
+            log.info(
+                f"To go on: {Path(sys.executable).name} -m lsm.fit --resume {shlex.quote(str(folder.path))}"
+                + "".join(
+                    f" --trainer.{name} -1"
+                    for name in ("max_epochs", "max_steps")
+                    if (self.config["trainer"][name] or -1) > 0
+                )
+            )
+        log.info(f"Report: {folder.report}")
+        return fitted

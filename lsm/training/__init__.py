@@ -1,0 +1,1 @@
+"""Training that resumes exactly and divides between processes. Knows no family."""

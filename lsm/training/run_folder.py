@@ -1,0 +1,73 @@
+"""The files of one run."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from lsm.errors import InputError
+
+LOCK = ".lock"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        paths = (Path("runs") / f"{name}-{number}" for number in itertools.count(1))
+        return cls(next(path for path in paths if not path.exists()))
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def last(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def figures(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results"
+
+    @property
+    def plots(self) -> Path:
+        return self.path / "plots"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and keep other jobs out. The system frees the lock if this process dies."""
+        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another job is writing to {self.path}. Wait for it, or choose another --run_dir."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --run_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()

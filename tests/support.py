@@ -1,0 +1,139 @@
+"""Small data sets, and ways to run the commands on them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import lsm
+from lsm import cli
+from lsm.nri.simulators import simulate
+
+ROOT = Path(__file__).parent.parent
+QUIET = ["--wandb.mode", "disabled", "--trainer.enable_progress_bar", "false", "--trainer.accelerator", "cpu"]
+
+
+def blobs(objects=12, views=8, size=12, seed=0):
+    """Images of a spot that circles the centre. Each object has its own radius, width and brightness."""
+    random = np.random.default_rng(seed)
+    radius, width, brightness = random.uniform([[0.3], [0.25], [0.4]], [[0.6], [0.5], [1.0]], (3, objects))
+    which, view = np.divmod(np.arange(objects * views), views)
+    angle = 2 * np.pi * view / views
+    grid = np.linspace(-1, 1, size)
+    across = grid[None, None, :] - (radius[which] * np.cos(angle))[:, None, None]
+    down = grid[None, :, None] - (radius[which] * np.sin(angle))[:, None, None]
+    samples = brightness[which, None, None] * np.exp(-(across**2 + down**2) / width[which, None, None] ** 2)
+    names = np.array([f"thing{number}" for number in range(objects)])
+    return {"samples": samples.astype(np.float32), "object": names[which], "view": view * 360 / views}
+
+
+def planted(rows=120, features=12, carriers=4, groups=2, gaps=0.0, strength=3.0, seed=0):
+    """A target and a background with two shared factors. Subgroups differ in the first `carriers` features."""
+    random = np.random.default_rng(seed)
+    shared = 2 * random.normal(size=(2, features))
+    target, background = (
+        random.normal(size=(n, 2)) @ shared + 0.5 * random.normal(size=(n, features)) for n in (rows, rows - 17)
+    )
+    group = np.arange(rows) % groups
+    corners = np.stack([np.cos(2 * np.pi * group / groups), np.sin(2 * np.pi * group / groups)], axis=1)
+    phases = 2 * np.pi * np.arange(carriers) / carriers + 0.6
+    target[:, :carriers] += strength * corners @ np.stack([np.cos(phases), np.sin(phases)])
+    frames = []
+    for values in (target, background):
+        values = np.where(random.random(values.shape) < gaps, np.nan, values)
+        frames.append(pd.DataFrame(values, columns=[f"gene{number}" for number in range(features)]))
+    return frames[0].assign(kind=[f"kind{number}" for number in group]), frames[1]
+
+
+def springs(sequences=30, objects=3, frames=16, seed=0):
+    states, edges = simulate("springs", sequences, objects, frames, seed)
+    return {"states": states.numpy(), "edges": edges.numpy()}
+
+
+def write_cases(folder):
+    """Return arguments for a tiny run of each kind of training. All have several batches an epoch."""
+    np.savez(folder / "blobs.npz", **blobs())
+    np.savez(folder / "springs.npz", **springs())
+    for suffix, options in (("", {"gaps": 0.1}), ("_complete", {"rows": 200})):
+        for name, frame in zip(("target", "background"), planted(**options), strict=True):
+            frame.to_csv(folder / f"{name}{suffix}.csv", index=False)
+
+    def contrast(suffix):
+        files = f"--data.target {folder}/target{suffix}.csv --data.background {folder}/background{suffix}.csv"
+        return f"{files} --data.label_columns [kind] --data.batch_size 50 --model.shared_dim 2"
+
+    views = f"--data.path {folder}/blobs.npz --data.view_period 360 --data.batch_size 16 --model.latent_dim 4"
+    tracks = (
+        f"--data.path {folder}/springs.npz --data.epoch_steps 1 --data.batch_size 5 --model.width 6 --model.epochs 6"
+    )
+    (folder / "own_data.yaml").write_text("task: nri_paper\n")
+    for baseline in ("cvae", "livae"):
+        (folder / f"{baseline}.yaml").write_text(f"task: {baseline}\n")
+    gppvae = f"--config gppvae/default {views} --model.object_rank 3"
+    commands = {
+        "gppvae": f"{gppvae} --model.epochs 6 --model.vae_epochs 1",
+        "gppvae_published": f"{gppvae} --model.epochs 22 --model.vae_epochs 1 --model.gp_epochs 2 "
+        "--model.update_rule published",
+        "gppvae_cvae": f"--config {folder}/cvae.yaml {views} --model.epochs 6",
+        "gppvae_livae": f"--config {folder}/livae.yaml {views} --model.epochs 6",
+        "clvm": f"--config clvm/gaussian {contrast('')} --model.tolerance 0 --model.epochs 24",
+        "clvm_complete": f"--config clvm/gaussian {contrast('_complete')} --model.tolerance 0 --model.epochs 24",
+        "nri": f"--config nri/default {tracks} --model.symmetric true",
+        "nri_paper": f"--config {folder}/own_data.yaml {tracks}",
+    }
+    return {name: command.split() for name, command in commands.items()}
+
+
+def fit(*arguments):
+    """Run `python -m lsm.fit` in this process, which saves importing torch again."""
+    cli.fit([*QUIET, *map(str, arguments)])
+
+
+def train(preset, **options):
+    return lsm.train(preset, **{"enable_progress_bar": False, "accelerator": "cpu", **options})
+
+
+def start(module, *arguments, **environment):
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": paths, **environment},
+        start_new_session=True,
+    )
+
+
+def command(module, *arguments, status=0, **environment):
+    """Run a command in a process of its own, and return what it printed to each stream."""
+    process = start(module, *arguments, **environment)
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def checkpoint(run_dir, name="last"):
+    return torch.load(Path(run_dir) / "checkpoints" / f"{name}.ckpt", weights_only=True, map_location="cpu")
+
+
+def assert_same_weights(first, second, tolerance=0.0, name="last"):
+    left, right = checkpoint(first, name), checkpoint(second, name)
+    assert left["progress"]["step"] == right["progress"]["step"]
+    torch.testing.assert_close(left["state_dict"], right["state_dict"], rtol=tolerance, atol=tolerance)
+
+
+def history(run_dir):
+    table = pd.read_csv(Path(run_dir) / "metrics.csv")
+    return table.drop(columns="train/rows_per_second")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
