@@ -1,11 +1,10 @@
 """Systems that no preset simulates, and the real tracks, as options for `nri/default`."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from scipy.io import loadmat
+
+from benchmarks.harness import real
 
 FRAMES, SUBSTEPS, STEP = 49, 20, 0.005
 
@@ -65,7 +64,7 @@ def consensus(objects=6, sequences=2000, seed=0):
 
 
 def ring(objects=800, sequences=20, seed=0):
-    """Masses on a ring, each of whose four nearest may pull on it. Returns the arrays and the candidates."""
+    """Masses on a ring, each of whose four nearest may pull on it. Those are the candidate edges."""
     random = np.random.default_rng(seed)
     receiver = np.repeat(np.arange(objects), 4)
     sender = (receiver + np.tile([-2, -1, 1, 2], objects)) % objects
@@ -80,11 +79,8 @@ def ring(objects=800, sequences=20, seed=0):
             position += STEP * velocity
     edges = np.zeros((sequences, objects, objects), dtype=np.uint8)
     edges[:, sender, receiver] = joined
-    return {"states": np.stack(states, axis=1), "edges": edges}, np.stack([sender, receiver], axis=1)
-
-
-def real(*parts):
-    return Path(os.environ["LSM_DATA"]).joinpath(*parts)
+    arrays = {"states": np.stack(states, axis=1), "edges": edges}
+    return {"data.path": arrays, "data.candidate_edges": np.stack([sender, receiver], axis=1)}
 
 
 def walks():
@@ -107,29 +103,35 @@ def pedestrians(name):
 
 
 def football(name):
-    columns = {"time_column": "frame", "object_column": "player", "feature_columns": ["x", "y"]}
-    return {"path": real("football_lastrow", name), **columns}
+    columns = {"data.time_column": "frame", "data.object_column": "player", "data.feature_columns": ["x", "y"]}
+    return {"data.path": real("football_lastrow", name), **columns}
 
 
 HALF = [0.5, 0.5]
 NEW_SYSTEMS = {
-    "one_way": lambda: {"path": particles([spring], HALF, symmetric=False)},
-    "bond_with_drag": lambda: {"path": particles([bond_with_drag], [0.7, 0.3], symmetric=False)},
-    "three_types": lambda: {"path": particles([spring, repulsion], [1 / 3] * 3, symmetric=True), "edge_types": 3},
-    "noisy": lambda: {"path": particles([spring], HALF, symmetric=True, noise=0.03)},
-    "positions_only": lambda: {"path": particles([repulsion], HALF, symmetric=True, velocities=False)},
-    "noisy_positions": lambda: {"path": particles([spring], HALF, symmetric=True, velocities=False, noise=0.003)},
-    "gaps": lambda: {"path": with_gaps(particles([spring], HALF, symmetric=False), 0.1)},
-    "consensus": lambda: {"path": consensus()},
-    "twenty_objects": lambda: {"path": particles([spring], [0.8, 0.2], symmetric=False, objects=20, sequences=300)},
+    "one_way": lambda: {"data.path": particles([spring], HALF, symmetric=False)},
+    "bond_with_drag": lambda: {"data.path": particles([bond_with_drag], [0.7, 0.3], symmetric=False)},
+    "three_types": lambda: {
+        "data.path": particles([spring, repulsion], [1 / 3] * 3, symmetric=True),
+        "model.edge_types": 3,
+    },
+    "noisy": lambda: {"data.path": particles([spring], HALF, symmetric=True, noise=0.03)},
+    "positions_only": lambda: {"data.path": particles([repulsion], HALF, symmetric=True, velocities=False)},
+    "noisy_positions": lambda: {"data.path": particles([spring], HALF, symmetric=True, velocities=False, noise=0.003)},
+    "gaps": lambda: {"data.path": with_gaps(particles([spring], HALF, symmetric=False), 0.1)},
+    "consensus": lambda: {"data.path": consensus()},
+    "twenty_objects": lambda: {
+        "data.path": particles([spring], [0.8, 0.2], symmetric=False, objects=20, sequences=300)
+    },
+    "ring_800": ring,
 }
 REAL_TRACKS = {
-    "walks": lambda: {"path": walks()},
+    "walks": lambda: {"data.path": walks()},
     "football_barcelona": lambda: football("Real_vs_Barcelona_Calma.csv"),
     "football_liverpool": lambda: football("LIV_[2]-1_CHE.csv"),
-    "eth": lambda: {"path": pedestrians("biwi_eth")},
-    "hotel": lambda: {"path": pedestrians("biwi_hotel")},
-    "zara": lambda: {"path": pedestrians("crowds_zara01")},
-    "netsim_5": lambda: {"path": netsim("sim1"), "shared_graph": True},
-    "netsim_10": lambda: {"path": netsim("sim2"), "shared_graph": True},
+    "eth": lambda: {"data.path": pedestrians("biwi_eth")},
+    "hotel": lambda: {"data.path": pedestrians("biwi_hotel")},
+    "zara": lambda: {"data.path": pedestrians("crowds_zara01")},
+    "netsim_5": lambda: {"data.path": netsim("sim1"), "model.shared_graph": True},
+    "netsim_10": lambda: {"data.path": netsim("sim2"), "model.shared_graph": True},
 }

@@ -1,8 +1,10 @@
 """The three commands. Torch is imported only once there is work for it."""
 
 import argparse
+import ctypes
 import json
 import logging
+import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +42,7 @@ def main(command: Callable[[list[str]], None]) -> None:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
+    _keep_freed_memory()
     try:
         command(sys.argv[1:])
     except (InputError, TrainingError) as error:
@@ -50,6 +53,15 @@ def main(command: Callable[[list[str]], None]) -> None:
         sys.exit(128 + interruption.signal_number)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 * 2**20)
+        mallopt(trim_threshold, 512 * 2**20)
 
 
 def fit(arguments: list[str]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 # Up to this size on its shorter side, a matrix is decomposed exactly.
 EXACT_SIZE = 1500
 MOST_SHARED = 50
+# A target-only factor must have this many times the variance of any shared one that is left out.
+CONTRAST_MARGIN = 2.0
 
 
 class Sketch(NamedTuple):
@@ -61,14 +63,29 @@ def starting_values(
     return torch.cat([axes * (variances - noise).sqrt(), own_loadings], dim=1), noise
 
 
-def count_shared(background: Sketch, most: int) -> int:
-    """Return how many of the background's principal components stand above noise.
+def count_shared(target: Sketch, background: Sketch, own: int, most: int) -> int:
+    """Choose the number of shared factors, without labels.
 
-    The threshold is that of Gavish and Donoho (2014) for noise of unknown size.
+    Too few leave background variation for W to take, and too many eat into the contrast. So take the
+    background's components that exceed those of independent features (Horn, 1965). Then go on while the
+    strongest one left could pass for a target-only factor, and stands above the noise.
     """
-    rows, features = background.size - 1, int(background.rows.any(0).sum())
-    size = int(min(rows, features, EXACT_SIZE))
-    variances = principal_axes(background, size)[0]
-    aspect = min(rows, features) / max(rows, features, 1)
-    threshold = (0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43) ** 2 * variances.median()
-    return min(max(1, int((variances > threshold).sum())), most, MOST_SHARED)
+    varies = background.rows.any(0)
+    rows, size = background.size - 1, int(min(background.size - 1, varies.sum(), EXACT_SIZE))
+    most = min(most, MOST_SHARED, size - 1)
+    if most <= 1:
+        return 1
+    spread = (background.rows[:, varies].square().sum(0) / background.size).sqrt()
+    target, background = (Sketch(sketch.rows[:, varies] / spread, sketch.size) for sketch in (target, background))
+    variances, axes = principal_axes(background, size)
+    # The edge of the Marchenko-Pastur law, and the threshold of Gavish and Donoho (2014).
+    chance = (1 + math.sqrt(len(spread) / rows)) ** 2
+    aspect = min(rows, len(spread)) / max(rows, len(spread))
+    noise = (0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43) ** 2 * variances.median()
+    count = max(1, int((variances > chance).sum()))
+    while count < most and variances[count] > noise:
+        beyond = target.rows - target.rows @ axes[:, :count] @ axes[:, :count].T
+        if principal_axes(Sketch(beyond, target.size), own)[0][-1] > CONTRAST_MARGIN * variances[count]:
+            break
+        count += 1
+    return min(count, most)

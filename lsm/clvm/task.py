@@ -60,8 +60,8 @@ def pack(parameters: Parameters) -> Tensor:
 class LinearCLVM(ContrastTask):
     """The linear contrastive latent variable model of Severson, Ghosh and Ng (2019), and its variants."""
 
-    noise_per_feature: bool = False
-    """Give each feature a noise variance of its own."""
+    noise_per_feature: bool | None = None
+    """Give each feature a noise variance of its own. By default yes, if the features are standardised."""
     robust: bool = False
     """Student-t noise, which gives each row a weight and outliers little."""
     degrees_of_freedom: Positive = 4.0
@@ -82,6 +82,8 @@ class LinearCLVM(ContrastTask):
     headline = ("train/loss",)
 
     def settle_options(self, data: PairedData) -> None:
+        if self.noise_per_feature is None:
+            self.noise_per_feature = data.standardise
         if self.posterior is None:
             self.posterior = self.sparsity == "horseshoe" or (self.ard and self.sparsity is None)
         if self.sparsity is not None and self.posterior != (self.sparsity == "horseshoe"):
@@ -91,7 +93,8 @@ class LinearCLVM(ContrastTask):
         features, rows = data.content.values.shape[1], [len(part) for part in data.training_strata()]
         if self.shared_dim is None:
             most = min(features - self.target_dim - 1, sum(rows) - self.target_dim - 3)
-            self.shared_dim = max(1, start.count_shared(data.sketch(False, self.robust), most))
+            sketches = (data.sketch(is_target, self.robust) for is_target in (True, False))
+            self.shared_dim = start.count_shared(next(sketches), next(sketches), self.target_dim, most)
         factors = self.shared_dim + self.target_dim
         if self.shared_dim >= features or factors > min(features, sum(rows) - 2) or self.target_dim >= rows[0]:
             raise InputError(
@@ -204,7 +207,7 @@ class LinearCLVM(ContrastTask):
         assert self.point is not None
         penalty = self.penalty(parameters)
         stepped = linear.maximise(
-            totals, parameters, penalty and penalty.precision, self.noise_per_feature, self.least_noise
+            totals, parameters, penalty and penalty.precision, bool(self.noise_per_feature), self.least_noise
         )
         if penalty is None:
             stepped = linear.expand(stepped, totals.latent_moments, self.shared)

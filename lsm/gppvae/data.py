@@ -272,6 +272,8 @@ class ViewData(TableOptions, SampleData):
                 *(part.numpy().round(4) for part in known),
             ]
         )
+        if fitted and len(self.content.samples):
+            self._check_units(fitted)
         self.split = np.full(len(self.content.samples), CONTEXT)
         if main_rows:
             self.split[:main_rows] = self._split(objects, views, groups, fitted)
@@ -281,7 +283,6 @@ class ViewData(TableOptions, SampleData):
         pairs = objects * len(self.views.names) + views
         learned = {kind: not self.schema[kind]["observed"] for kind in ("object", "view")}
         if fitted and self.is_new(fitted):
-            self._check_units(fitted)
             has_context = np.isin(objects, self.objects.of_row[len(objects) : len(self.content.samples)])
             known = (objects < fitted["object"]["count"]) | has_context | (not learned["object"])
             split = holdout.add_context(np.where(known, TRAIN, TEST), objects, pairs, self.seed)

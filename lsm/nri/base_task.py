@@ -11,13 +11,15 @@ from lsm.nri.data import MOST_TRUE_TYPES, Tracks, WindowData
 from lsm.nri.graph import Graph
 from lsm.nri.metrics import EdgeAgreement, simple_forecasts
 from lsm.options import Count, Positive, Several
-from lsm.training.batches import Batch
+from lsm.training.batches import Batch, Loader
 from lsm.training.metrics import Means
 from lsm.training.task import Task
 
 FORECASTS = ("", "_last_frame", "_constant_velocity", "_no_edges")
 # A long held-out window is forecast from up to this many starts.
 MOST_STARTS = 8
+# Intervals take many sampled paths, so they are checked on about this many edges times forecasts.
+INTERVAL_BUDGET = 1500
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -49,16 +51,46 @@ class EdgeTask(Task[Tracks]):
     def edge_probability(self, states: Tensor) -> Tensor:
         return self.assess(states)[0]
 
-    def forecast(self, past: Tensor, horizon: int) -> Tensor:
-        """Return the `horizon` frames after `past`, from edges that are inferred from `past` alone."""
+    def forecast(self, past: Tensor, horizon: int, edges: Tensor) -> Tensor:
+        """Return the `horizon` frames after `past`, given edge probabilities."""
         raise NotImplementedError
+
+    def predict(self, past: Tensor, horizon: int, reinfer_every: int | None = None) -> Tensor:
+        """Forecast with edges inferred from `past` alone, and then from the forecast's own latest frames."""
+        frames, ahead = past.shape[1], past[:, :0]
+        while (left := horizon - ahead.shape[1]) > 0:
+            latest = torch.cat([past, ahead], dim=1)[:, -frames:]
+            steps = min(left, reinfer_every or left)
+            ahead = torch.cat([ahead, self.forecast(latest, steps, self.edge_probability(latest))], dim=1)
+        return ahead
+
+    def margins(self, past: Tensor, horizon: int) -> tuple[Tensor, Tensor] | None:
+        """Return what to add to a forecast for the ends of its 90% interval, if the model can tell."""
+        return None
+
+    def needed_widening(self, data: WindowData, split: str) -> Tensor | None:
+        """Return the factor on `margins` that would just cover each true value, as (horizon, values)."""
+        horizon, starts = forecast_starts(data)
+        rows, objects = data.rows(split), data.roster.shape[1]
+        affordable = max(1, INTERVAL_BUDGET // len(self.graph(objects)))
+        needed = []
+        for start in starts[: -(-affordable // max(1, len(rows)))]:
+            for batch in self.batches(Loader(data.fetch, [rows[:affordable]], data.evaluation_batch_size())):
+                past, truth = batch.content.states[:, :start], batch.content.states[:, start : start + horizon]
+                if (margins := self.margins(past, horizon)) is None:
+                    return None
+                error = truth - self.predict(past, horizon)
+                # A feature that never moves has no interval to miss.
+                ratio = (error / torch.where(error < 0, *margins)).where(margins[1] > 0, math.nan)
+                needed.append(ratio.transpose(0, 1).flatten(1))
+        return torch.cat(needed, dim=1) if needed else None
 
     def rival_forecasts(self, past: Tensor, horizon: int) -> dict[str, Tensor]:
         return simple_forecasts(past, horizon)
 
     def build(self) -> None:
         errors = [f"forecast_mse{suffix}" for suffix in FORECASTS]
-        self.means = Means(["loss", *errors, "forecast_mse_scaled", "forecast_coverage_90"])
+        self.means = Means(["loss", *errors, "forecast_mse_scaled"])
         self.agreement = EdgeAgreement(self.edge_types, MOST_TRUE_TYPES)
 
     def planned_epochs(self) -> int:
@@ -94,13 +126,12 @@ class EdgeTask(Task[Tracks]):
         if split == "test":
             horizon, starts = forecast_starts(data)
             for start in starts:
-                self.score_forecast(batch, states[:, :start], states[:, start + horizon - 1], horizon)
+                self.score_forecast(states[:, :start], states[:, start + horizon - 1], horizon)
 
-    def score_forecast(self, batch: Batch[Tracks], past: Tensor, truth: Tensor, horizon: int) -> None:
+    def score_forecast(self, past: Tensor, truth: Tensor, horizon: int) -> None:
         rivals = {f"_{name}": value for name, value in self.rival_forecasts(past, horizon).items()}
         errors = {
-            name: (value[:, -1] - truth).square()
-            for name, value in {"": self.forecast(past, horizon), **rivals}.items()
+            name: (value[:, -1] - truth).square() for name, value in {"": self.predict(past, horizon), **rivals}.items()
         }
         # All are scored on the same values: those that the data, and not a model's output, makes known.
         known = errors["_constant_velocity"].isfinite().all(-1, keepdim=True)

@@ -18,7 +18,6 @@ class Graph:
         self.sender, self.receiver = candidates[order].T.contiguous().to(device)
         self.in_degree = torch.bincount(self.receiver, minlength=objects)
         self.largest_in_degree = int(self.in_degree.max())
-        self._rounds: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
 
     def __len__(self) -> int:
         return len(self.sender)
@@ -28,6 +27,12 @@ class Graph:
         """The index of each edge's opposite, which must exist."""
         keys = self.receiver * self.objects + self.sender
         return torch.searchsorted(keys, self.sender * self.objects + self.receiver)
+
+    def tied(self, values: Tensor, symmetric: bool) -> Tensor:
+        """If `symmetric`, give both directions of an edge the values, (edges, ...), of one of them."""
+        if not symmetric:
+            return values
+        return values[self.reverse.minimum(torch.arange(len(self), device=self.sender.device))]
 
     def senders(self, nodes: Tensor) -> Tensor:
         return nodes.index_select(0, self.sender)
@@ -39,21 +44,17 @@ class Graph:
         """Sum (edges, ...) into (objects, ...) by receiver."""
         return messages.new_zeros(self.objects, *messages.shape[1:]).index_add(0, self.receiver, messages)
 
-    def rounds(self, block_size: int, variant: int) -> list[tuple[Tensor, Tensor]]:
-        """Cut each receiver's edges into blocks, in an order that `variant` shuffles.
+    @functools.cached_property
+    def inboxes(self) -> list[tuple[Tensor, Tensor]]:
+        """Group receivers whose in-degrees are within a factor of two, so that a hub costs the others nothing.
 
-        Round r holds the receivers that have an r-th block, and those blocks, shaped
-        (receivers, block_size) and padded with the index len(self).
+        Each group is its receivers, and their edges, (receivers, largest in-degree), padded with len(self).
         """
-        if (block_size, variant) not in self._rounds:
-            jitter = torch.rand(len(self), generator=torch.Generator().manual_seed(variant), dtype=torch.float64)
-            order = (self.receiver + jitter.to(self.receiver.device)).argsort()
-            starts = self.in_degree.cumsum(0) - self.in_degree
-            rounds = []
-            for offset in range(0, self.largest_in_degree, block_size):
-                receivers = (self.in_degree > offset).nonzero()[:, 0]
-                place = offset + torch.arange(block_size, device=order.device)
-                edges = order[(starts[receivers, None] + place).clamp(max=len(self) - 1)]
-                rounds.append((receivers, edges.where(place < self.in_degree[receivers, None], len(self))))
-            self._rounds[block_size, variant] = rounds
-        return self._rounds[block_size, variant]
+        starts, groups, degree = self.in_degree.cumsum(0) - self.in_degree, [], self.largest_in_degree
+        while degree:
+            receivers = ((self.in_degree <= degree) & (self.in_degree > degree // 2)).nonzero()[:, 0]
+            place = torch.arange(degree, device=receivers.device)
+            edges = (starts[receivers, None] + place).where(place < self.in_degree[receivers, None], len(self))
+            groups.append((receivers, edges))
+            degree = int(self.in_degree.where(self.in_degree <= degree // 2, 0).max())
+        return groups

@@ -96,9 +96,7 @@ class PaperNRI(EdgeTask):
         scaled = self.scaled(self.data.observed(batch.content.states))
         logits, graph = self.edge_logits(scaled), self.graph(len(scaled))
         gumbel = self.noise(batch).gumbel("edges", len(graph), self.edge_types).transpose(0, 1)
-        if self.symmetric:
-            gumbel = gumbel.where((graph.sender < graph.receiver)[:, None, None], gumbel[graph.reverse])
-        edges = ((logits + gumbel) / self.temperature).softmax(-1)
+        edges = ((logits + graph.tied(gumbel, self.symmetric)) / self.temperature).softmax(-1)
         terms = {name: term.sum() / batch.size for name, term in self.losses(scaled, logits, edges).items()}
         self.update(self.backpropagate(terms), 0.5 ** (self.progress.epoch // self.halving_epochs))
 
@@ -115,8 +113,7 @@ class PaperNRI(EdgeTask):
         loss = terms["nll"] + terms["kl"]
         return logits.softmax(-1), loss, torch.ones_like(loss, dtype=torch.bool)
 
-    def forecast(self, past: Tensor, horizon: int) -> Tensor:
+    def forecast(self, past: Tensor, horizon: int, edges: Tensor) -> Tensor:
         scaled = self.scaled(past)
-        edges = self.discrete(self.edge_logits(scaled))
-        predicted = self.state_decoder.forecast(scaled, edges, self.graph(len(scaled)), horizon)
+        predicted = self.state_decoder.forecast(scaled, self.discrete(edges), self.graph(len(scaled)), horizon)
         return predicted.permute(1, 2, 0, 3) * self.half_range + self.centre

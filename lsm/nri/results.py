@@ -51,17 +51,23 @@ class FittedNRI(Fitted):
         loaded: Any = self.read(path=path, **data)
         return self._dense(loaded, *self._infer(loaded))
 
-    def forecast(self, path: Any = None, horizon: int = 20, **data: Any) -> dict[str, NDArray]:
+    def forecast(
+        self, path: Any = None, horizon: int = 20, reinfer_every: int | None = None, **data: Any
+    ) -> dict[str, NDArray]:
         """Return the arrays of `forecast.npz`: `mean` is (sequences, horizon, objects, features)."""
-        return self._forecast(self.read(path=path, **data), horizon)  # type: ignore[arg-type]
+        loaded: Any = self.read(path=path, **data)
+        return self._forecast(loaded, horizon, reinfer_every)
 
-    def results(self, data: WindowData, horizon: int | None = None) -> Files:
+    def results(self, data: WindowData, horizon: int | None = None, reinfer_every: int | None = None) -> Files:
         """Return the result files.
 
         Args:
             horizon: Also forecast this many frames after the last one of each sequence.
+            reinfer_every: Infer the graph again after this many forecast frames, from the frames so far.
         """
-        files: Files = {} if horizon is None else {"forecast.npz": self._forecast(data, horizon)}
+        if horizon is None and reinfer_every is not None:
+            raise InputError("--reinfer_every applies to a forecast. Give --horizon too.")
+        files: Files = {} if horizon is None else {"forecast.npz": self._forecast(data, horizon, reinfer_every)}
         probability, met = self._infer(data)
         arrays = {"probability": self._dense(data, probability, met), **_labels(data, slice(None))}
         return {"edges.csv": self._edge_table(data, probability, met), "edges.npz": arrays, **files}
@@ -100,9 +106,9 @@ class FittedNRI(Fitted):
         return pd.DataFrame(table | {f"p{kind}": column for kind, column in enumerate(probability[window, edge].T)})
 
     @torch.no_grad()
-    def _forecast(self, data: WindowData, horizon: int) -> dict[str, NDArray]:
-        if horizon < 1:
-            raise InputError(f"--horizon is {horizon}, but must be at least 1.")
+    def _forecast(self, data: WindowData, horizon: int, reinfer_every: int | None) -> dict[str, NDArray]:
+        if min(horizon, 1 if reinfer_every is None else reinfer_every) < 1:
+            raise InputError("--horizon and --reinfer_every must be at least 1.")
         sequence = data.spans.sequence
         last = np.flatnonzero(np.append(sequence[1:] != sequence[:-1], True))
         frame_size = data.content.states[0, 0].numel()
@@ -110,10 +116,12 @@ class FittedNRI(Fitted):
         parts = []
         for rows in torch.from_numpy(last).split(data.evaluation_batch_size()):
             past = data.observed(data.fetch(rows).states).to(self.task.device, self.task.dtype)
-            parts.append(self.task.forecast(past, horizon).cpu())
+            mean = self.task.predict(past, horizon, reinfer_every)
+            parts.append([(mean + shift).cpu() for shift in (0, *(self.task.margins(past, horizon) or ()))])
+        arrays = (torch.cat(part).numpy() + np.array(self.task.schema["origin"]) for part in zip(*parts, strict=True))
         labels = _labels(data, last)
         return {
-            "mean": torch.cat(parts).numpy() + np.array(self.task.schema["origin"]),
+            **dict(zip(("mean", "lower", "upper"), arrays, strict=False)),
             "sequence": labels["sequence"],
             "object": labels["object"],
             "feature": np.array(self.task.schema["features"]),
@@ -125,6 +133,8 @@ class FittedNRI(Fitted):
             return {}
         probability, met = self._infer(data, "test")
         figures = {"forecast_horizon": float(forecast_starts(data)[0])}
+        if (needed := self.task.needed_widening(data, "test")) is not None and needed[-1].isfinite().any():
+            figures["forecast_coverage_90"] = float((needed[-1] <= 1).sum() / needed[-1].isfinite().sum())
         if not met.any():
             return figures
         figures["commonest_type_share"] = float(np.bincount(probability.argmax(-1)[met]).max() / met.sum())
@@ -156,7 +166,7 @@ class FittedNRI(Fitted):
         matrix = plots.edge_matrix(probability, names, None if truth is None else truth[0].cpu().numpy())
 
         horizon, (start, *_) = forecast_starts(data)
-        forecast = self.task.forecast(states[:, :start].to(self.task.device, self.task.dtype), horizon)
+        forecast = self.task.predict(states[:, :start].to(self.task.device, self.task.dtype), horizon)
         path, axis_names = self._plane(states[0, :, used].cpu().numpy(), 0)
         ahead, _ = self._plane(forecast[0, :, used].cpu().numpy(), start)
         graph = plots.graph_over_tracks(path[: data.observed(states).shape[1]], probability, names, axis_names)

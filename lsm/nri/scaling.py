@@ -8,7 +8,7 @@ from torch import Tensor
 # Statistics come from at most about this many object-frames.
 SAMPLE = 400_000
 # A change that some feature explains this well has that feature as its velocity.
-VELOCITY_CORRELATION = 0.97
+VELOCITY_CORRELATION = 0.95
 
 
 def transitions(states: NDArray) -> NDArray[np.float64]:
@@ -19,14 +19,18 @@ def transitions(states: NDArray) -> NDArray[np.float64]:
     return triples[~np.isnan(triples).any(axis=(1, 2))]
 
 
-def find_positions(triples: NDArray) -> list[int]:
-    """Return the features whose rate of change is another feature, or all moving ones if there are none."""
+def has_velocity(triples: NDArray) -> NDArray[np.bool_]:
+    """Say for each feature whether its rate of change is another feature."""
     change, midpoint = triples[:, 2] - triples[:, 1], triples[:, 1:].mean(axis=1)
     change, midpoint = (part - part.mean(axis=0) for part in (change, midpoint))
     norms = np.outer(np.linalg.norm(change, axis=0), np.linalg.norm(midpoint, axis=0))
-    correlation = change.T @ midpoint / np.maximum(norms, 1e-300)
-    driven = np.flatnonzero(correlation.max(axis=1) > VELOCITY_CORRELATION)
-    return (driven if len(driven) else np.flatnonzero(change.any(axis=0))).tolist()
+    return (change.T @ midpoint / np.maximum(norms, 1e-300)).max(axis=1) > VELOCITY_CORRELATION
+
+
+def find_positions(triples: NDArray) -> list[int]:
+    """Return the features that have a velocity, or all moving ones if none has."""
+    driven = has_velocity(triples)
+    return np.flatnonzero(driven if driven.any() else (triples[:, 2] != triples[:, 1]).any(axis=0)).tolist()
 
 
 def fit_scaling(states: NDArray, positions: list[int]) -> dict[str, Tensor]:
@@ -50,12 +54,11 @@ def fit_scaling(states: NDArray, positions: list[int]) -> dict[str, Tensor]:
 
     inputs = np.hstack([(present - mean) / spread, (present - previous) / change_spread])
     trend = np.zeros((2 * features, features))
+    driven = has_velocity(triples)
     for feature in positions:
         target = change[:, feature]
-        weights = np.linalg.lstsq(inputs[:, :features], target, rcond=1e-6)[0]
-        unexplained = np.mean((target - inputs[:, :features] @ weights) ** 2)
-        if unexplained < (1 - VELOCITY_CORRELATION**2) * np.mean(target**2):
-            trend[:features, feature] = weights
+        if driven[feature]:
+            trend[:features, feature] = np.linalg.lstsq(inputs[:, :features], target, rcond=1e-6)[0]
         elif moving[feature]:
             last = inputs[:, features + feature]
             trend[features + feature, feature] = last @ target / max(last @ last, 1e-300)

@@ -18,8 +18,8 @@ class Soap(torch.optim.Optimizer):
     The bases start as the identity and are recomputed every `refresh_steps` steps.
     """
 
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, refresh_steps: int = 25):
-        defaults = {"lr": lr, "base_lr": lr, "weight_decay": weight_decay, "refresh_steps": refresh_steps}
+    def __init__(self, params: Iterable[Any], lr: float, refresh_steps: int = 25):
+        defaults = {"lr": lr, "base_lr": lr, "refresh_steps": refresh_steps}
         super().__init__(params, {"rotate": True, **defaults})
 
     @torch.no_grad()
@@ -49,7 +49,7 @@ class Soap(torch.optim.Optimizer):
         left, right = state["left"], state["right"]
         square.lerp_((left.T @ gradient @ right).square_(), 1 - MEMORY)
         direction = (left.T @ mean @ right).div_(square.sqrt().add_(EPSILON))
-        weight.addmm_(left @ direction, right.T, beta=1 - group["lr"] * group["weight_decay"], alpha=-rate)
+        weight.addmm_(left @ direction, right.T, alpha=-rate)
         state["left_covariance"].addmm_(gradient, gradient.T, beta=MEMORY)
         state["right_covariance"].addmm_(gradient.T, gradient, beta=MEMORY)
         if count % group["refresh_steps"] == 0:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 import pytorch_lightning as pl
 import torch
@@ -111,10 +111,9 @@ class Task(pl.LightningModule, Generic[Content]):
             self.build()
         self.hparams.update(options.values(self))
 
-    @property
-    def dtype(self) -> Any:  # type: ignore[override]
-        """Lightning's is typed as possibly a string, which it never is."""
-        return super().dtype
+    if TYPE_CHECKING:
+        # Lightning's is typed as possibly a string, which it never is.
+        dtype: Any
 
     def constant(self, name: str) -> Tensor:
         """Return a tensor of the schema on the model's device, in its own precision."""

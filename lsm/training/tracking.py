@@ -126,6 +126,8 @@ class WandbTracker(Logger):
                 run = init("online")
             except wandb.Error as error:
                 log.warning(f"W&B cannot be reached, so this run is logged offline: {error}")
+                # The client's service holds on to the id of a start that failed.
+                wandb.setup().ensure_service().inform_finish(run_id)
             else:
                 log.info(f"W&B: {run.url}")
                 return run

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import QUIET, assert_same_weights, checkpoint, command, fit, history, start
 
-EXACT = ["--trainer.precision", 64, "--trainer.max_steps", 20]
+EXACT = ["--trainer.precision", 64, "--trainer.max_steps", 20, "--trainer.log_every_n_steps", 4]
 
 
 @pytest.mark.parametrize(
