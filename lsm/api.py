@@ -3,13 +3,10 @@
 import dataclasses
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lsm import presets
 from lsm.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from lsm.presets import Classes
 
 
 def train(preset: str | Path, **options: Any) -> Any:
@@ -27,8 +24,14 @@ def train(preset: str | Path, **options: Any) -> Any:
 
     config = presets.read_config(presets.find_config(str(preset)))
     task = str(config.get("task"))
-    classes = presets.classes(task, config.get("dataset") or presets.OWN_DATASET[presets.family(task)])
-    named = {_full_name(name, classes): value for name, value in flatten(options).items()}
+    own = presets.OWN_DATASET[presets.family(task)]
+    classes = presets.classes(task, own)
+    owners = [
+        ("model", classes.task),
+        ("data", classes.data),
+        ("data", presets.classes(task, config.get("dataset") or own).data),
+    ]
+    named = {_full_name(name, owners): value for name, value in flatten(options).items()}
     in_memory = {
         name: value
         for name in classes.data.sources
@@ -53,7 +56,7 @@ def load(run_dir_or_checkpoint: str | Path, device: str = "cpu") -> Any:
     return load_fitted(run_dir_or_checkpoint, device)
 
 
-def _full_name(name: str, classes: "Classes") -> str:
+def _full_name(name: str, owners: list[tuple[str, Any]]) -> str:
     import inspect
 
     from pytorch_lightning import Trainer
@@ -64,7 +67,7 @@ def _full_name(name: str, classes: "Classes") -> str:
     if "." in name or name in top_level:
         return name
     known = {option: f"trainer.{option}" for option in inspect.signature(Trainer).parameters}
-    for group, owner in (("model", classes.task), ("data", classes.data)):
+    for group, owner in owners:
         known |= {field.name: f"{group}.{field.name}" for field in dataclasses.fields(owner)}
     if name not in known:
         raise InputError(f"There is no option {name!r}. {suggest(name, [*known, *top_level])}")

@@ -128,10 +128,10 @@ def _open_run(command: str, description: str, arguments: list[str]) -> tuple["Fi
     import torch
 
     from lsm.fitted import load_fitted
-    from lsm.parser import StrictParser
+    from lsm.parser import StrictParser, flag_names
 
     fitted = load_fitted(arguments[0])
-    flags = {word[2:].split("=")[0] for word in arguments if word.startswith("--")}
+    flags = set(flag_names(arguments))
     of_run, for_files = fitted.data_classes()
     names_files = any(f"data.{name}" in flags for name in for_files.inputs) or flags == {"help"}
     parser = StrictParser(description=description, usage=usage)

@@ -1,6 +1,7 @@
 """From presets, files and flags to one complete config, by LightningCLI."""
 
 import dataclasses
+import json
 from argparse import ArgumentError
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -40,7 +41,7 @@ class StrictParser(LightningArgumentParser):
                 raise InputError(f"{where}There is no option --{name}. {advice}")
 
     def parse_strictly(self, arguments: list[str]) -> Namespace:
-        self.check_names(word[2:].split("=")[0] for word in arguments if word.startswith("--"))
+        self.check_names(flag_names(arguments))
         try:
             return self.parse_args(arguments)
         except ArgumentError as error:
@@ -71,7 +72,16 @@ class FitCLI(LightningCLI):
                 "No model was chosen. Give a preset first, as in --config clvm/gaussian; --help lists them."
             )
         self.task = str(chosen["task"])
-        self.dataset = str(chosen.get("dataset") or presets.OWN_DATASET[presets.family(self.task)])
+        own = presets.OWN_DATASET[presets.family(self.task)]
+        for_files = presets.classes(self.task, own).data
+        given = {
+            *request.overrides,
+            *flag_names(request.arguments),
+            *(name for layer in self.layers for name in flatten(layer)),
+        }
+        # A user's files take the place of an example's data.
+        names_files = any(f"data.{name}" in given for name in for_files.inputs)
+        self.dataset = own if names_files else str(chosen.get("dataset") or own)
         self.classes = presets.classes(self.task, self.dataset)
         super().__init__(
             self.classes.task,
@@ -101,10 +111,21 @@ class FitCLI(LightningCLI):
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         arguments = list(self.request.arguments)
-        for (index, value), path in zip(flag_values(arguments, "--config", "-c"), self.files, strict=True):
-            arguments[index] = arguments[index].removesuffix(value) + str(path)
-        for path, layer in zip(self.files, self.layers, strict=True):
+        for (index, value), path, layer in zip(
+            flag_values(arguments, "--config", "-c"), self.files, self.layers, strict=True
+        ):
+            config = str(path)
+            if layer.get("dataset", self.dataset) != self.dataset:
+                known = {field.name for field in dataclasses.fields(self.classes.data)}
+                data = {name: item for name, item in layer.get("data", {}).items() if name in known}
+                layer = layer | {
+                    "dataset": self.dataset,
+                    "data": data,
+                    "wandb": {**layer.get("wandb", {}), "log_samples": False},
+                }
+                config = json.dumps(layer)
             parser.check_names(flatten(layer), f"{path}: ")
+            arguments[index] = arguments[index].removesuffix(value) + config
         parser.set_defaults(flatten(self.request.base))
         self.config = parser.parse_strictly(arguments)
         if overrides := self.request.overrides:
@@ -126,6 +147,10 @@ class FitCLI(LightningCLI):
     def trainer_options(self) -> dict[str, Any]:
         only_trainer = Namespace(trainer=self.config.trainer)
         return self.parser.instantiate_classes(only_trainer, instantiate_groups=False).trainer.as_dict()
+
+
+def flag_names(arguments: list[str]) -> list[str]:
+    return [word[2:].split("=")[0] for word in arguments if word.startswith("--")]
 
 
 def flag_values(arguments: list[str], *flags: str) -> list[tuple[int, str]]:

@@ -70,20 +70,17 @@ def write_cases(folder):
     tracks = (
         f"--data.path {folder}/springs.npz --data.epoch_steps 1 --data.batch_size 5 --model.width 6 --model.epochs 6"
     )
-    (folder / "own_data.yaml").write_text("task: nri_paper\n")
-    for baseline in ("cvae", "livae"):
-        (folder / f"{baseline}.yaml").write_text(f"task: {baseline}\n")
     gppvae = f"--config gppvae/default {views} --model.object_rank 3"
     commands = {
         "gppvae": f"{gppvae} --model.epochs 6 --model.vae_epochs 1",
         "gppvae_published": f"{gppvae} --model.epochs 22 --model.vae_epochs 1 --model.gp_epochs 2 "
         "--model.update_rule published",
-        "gppvae_cvae": f"--config {folder}/cvae.yaml {views} --model.epochs 6",
-        "gppvae_livae": f"--config {folder}/livae.yaml {views} --model.epochs 6",
+        "gppvae_cvae": f"--config gppvae/cvae {views} --model.epochs 6 --trainer.check_val_every_n_epoch 2",
+        "gppvae_livae": f"--config gppvae/livae {views} --model.epochs 6 --trainer.check_val_every_n_epoch 2",
         "clvm": f"--config clvm/gaussian {contrast('')} --model.tolerance 0 --model.epochs 24",
         "clvm_complete": f"--config clvm/gaussian {contrast('_complete')} --model.tolerance 0 --model.epochs 24",
         "nri": f"--config nri/default {tracks} --model.symmetric true",
-        "nri_paper": f"--config {folder}/own_data.yaml {tracks}",
+        "nri_paper": f"--config nri/paper_mlp {tracks}",
     }
     return {name: command.split() for name, command in commands.items()}
 

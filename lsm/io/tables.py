@@ -18,6 +18,7 @@ __all__ = ["INDEX", "Table", "TableFormat", "is_table", "read_table"]
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".parquet", *SPREADSHEETS)
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "?", "-", "--", "."}
+SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 # The name of a first column that has none, as pandas and R write their row labels.
 INDEX = "index"
 
@@ -162,7 +163,21 @@ def read_table(source: Any, option: str, layout: TableFormat, text: Collection[s
                 kept = {loose(column) for column in text if column} | {""}
                 frame, row_word = read_delimited(path, layout, lambda column: loose(column) in kept), "line"
         frame = _without_blanks(frame, blank_rows=kind(path) != ".parquet")
-    return Table(_named(frame, name), name, row_word, layout.decimal)
+    table = Table(_named(frame, name), name, row_word, layout.decimal)
+    _refuse_summary_row(table)
+    return table
+
+
+def _refuse_summary_row(table: Table) -> None:
+    for position, cell in enumerate(table.frame.iloc[-1, :3]):
+        if (
+            isinstance(cell, str)
+            and loose(cell).rstrip(":") in SUMMARIES
+            and (table.frame.iloc[:, position] == cell).sum() == 1
+        ):
+            raise InputError(
+                f"{table.place(-1)} is labelled {cell!r}, like a summary of the others. Remove or rename it."
+            )
 
 
 def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:

@@ -203,6 +203,9 @@ class TrajectoryData(TableOptions, WindowData):
                 f"{source.name} has {len(source.feature_names)} features, but the model was fitted to "
                 f"{len(fitted['features'])}: {listing(fitted['features'])}. Give the same ones."
             )
+        if sorted(source.feature_names) == sorted(fitted["features"]):
+            order = [source.feature_names.index(name) for name in fitted["features"]]
+            source.values, source.feature_names = source.values[:, order], fitted["features"]
         rates = source.frame_time, fitted["frame_time"]
         if all(rates) and not math.isclose(*rates, rel_tol=0.05):
             raise InputError(

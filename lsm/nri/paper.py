@@ -103,7 +103,6 @@ class Messages(nn.Module):
         """nodes: (objects, sequences, stretches, inputs); edges: (edges, sequences, types)."""
         total = None
         for weight, first, second in zip(edges.unbind(-1)[self.skipped :], self.first, self.second, strict=True):
-            # The activations work in place, which on a view of a product would cost copies in backward.
             hidden = self.activation(first(nodes.flatten(1, 2), graph).flatten(0, 1))
             messages = self.activation(second(hidden)).view(len(graph), *nodes.shape[1:3], second.out_features)
             weight = weight[..., None, None].to(messages.dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import torch
@@ -39,6 +40,9 @@ class PaperNRI(EdgeTask):
     """Adam's learning rate at the start."""
     halving_epochs: Count = 200
     """The learning rate halves after this many epochs, again and again."""
+
+    bfloat16: bool = True
+    """Run the decoder's wide layers in bfloat16 if the processor has it. States stay in float32."""
 
     def settle_options(self, data: WindowData) -> None:
         self.epochs = self.epochs or 500
@@ -83,10 +87,20 @@ class PaperNRI(EdgeTask):
         logits = self.edge_encoder(latest, graph).to(scaled.dtype)
         return (logits + logits[graph.reverse]) / 2 if self.symmetric else logits
 
+    def fast_products(self) -> AbstractContextManager:
+        if self.device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = any(value for name, value in torch.cpu.get_capabilities().items() if "bf16" in name)
+        # Held-out figures are computed in full precision, so that they are the same on any machine.
+        wanted = self.bfloat16 and self.training
+        return torch.autocast(self.device.type, torch.bfloat16) if wanted and native else nullcontext()
+
     def losses(self, scaled: Tensor, logits: Tensor, edges: Tensor) -> dict[str, Tensor]:
         """Return the terms of each sequence's negative ELBO, in nats an object."""
         objects = len(scaled)
-        predicted = self.state_decoder(scaled, edges, self.graph(objects), self.prediction_steps)
+        with self.fast_products():
+            predicted = self.state_decoder(scaled, edges, self.graph(objects), self.prediction_steps)
         nll = (predicted - scaled[:, :, 1:]).square() / (2 * self.noise_variance)
         nll = nll + math.log(2 * math.pi * self.noise_variance) / 2
         kl = paper.edge_kl(logits, self.log_prior) / (2 if self.symmetric else 1)

@@ -63,12 +63,13 @@ def test_one_run_spans_processes_and_resumes_and_is_offline_without_a_key(cases,
     ("kind", "asked", "expected"),
     [
         ("gppvae", "false", {"errors", "covariances", "training"}),
+        ("gppvae_cvae", None, {"errors", "training"}),
         ("gppvae", "true", {"errors", "covariances", "training", "predictions"}),
         ("clvm", "false", {"embedding", "features", "training"}),
     ],
 )
 def test_samples_are_sent_only_on_request(kind, asked, expected, cases):
-    fit(*cases[kind], "--run_dir", "run", "--wandb.mode", "offline", "--wandb.log_samples", asked)
+    fit(*cases[kind], "--run_dir", "run", "--wandb.mode", "offline", *(["--wandb.log_samples", asked] if asked else []))
 
     assert pictures("run") == expected
 

@@ -64,6 +64,7 @@ def test_other_formats_and_awkward_names():
     ("content", "message"),
     [
         ("", "t.csv is empty"),
+        ("id,b\nx,1\ny,2\nTotal,3\n", "line 4 is labelled 'Total'"),
         ("a,b\n", "no rows of data"),
         ("a,a\n1,2\n", "2 columns named 'a'"),
         ("a,b\n1,2\n\n3,oops\n", "line 4, column 'b' holds 'oops'"),
