@@ -24,7 +24,7 @@ def train(preset: str | Path, **options: Any) -> Any:
 
     config = presets.read_config(presets.find_config(str(preset)))
     task = str(config.get("task"))
-    own = presets.OWN_DATASET[presets.family(task)]
+    own = presets.own_dataset(task)
     classes = presets.classes(task, own)
     owners = [
         ("model", classes.task),
@@ -39,6 +39,7 @@ def train(preset: str | Path, **options: Any) -> Any:
     }
     named |= {f"data.{name}": IN_MEMORY for name in in_memory}
     with tempfile.TemporaryDirectory() as scratch, quiet_lightning():
+        publish = named.get("run_dir") is not None or named.get("wandb.mode", "disabled") != "disabled"
         if named.get("run_dir") is None:
             named = {"wandb.mode": "disabled", **named, "run_dir": scratch}
         overrides = {name: plain(value) for name, value in named.items()}
@@ -46,7 +47,7 @@ def train(preset: str | Path, **options: Any) -> Any:
         if run.trainer.world_size > 1:
             # Lightning would start the caller's whole script again in each process.
             raise InputError("lsm.train uses one device. For several, run python -m lsm.fit, then lsm.load.")
-        return run.fit()
+        return run.fit(publish)
 
 
 def load(run_dir_or_checkpoint: str | Path, device: str = "cpu") -> Any:

@@ -99,7 +99,7 @@ class Fitted:
     def data_classes(self) -> tuple[type[Data], type[Data]]:
         """Return the class of the run's data, and that for a user's files. They differ for the examples."""
         task = self.config["task"]
-        own = presets.OWN_DATASET[presets.family(task)]
+        own = presets.own_dataset(task)
         return presets.classes(task, self.config["dataset"]).data, presets.classes(task, own).data
 
     def read(self, **given: Any) -> Data:

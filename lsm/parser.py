@@ -72,7 +72,7 @@ class FitCLI(LightningCLI):
                 "No model was chosen. Give a preset first, as in --config clvm/gaussian; --help lists them."
             )
         self.task = str(chosen["task"])
-        own = presets.OWN_DATASET[presets.family(self.task)]
+        own = presets.own_dataset(self.task)
         for_files = presets.classes(self.task, own).data
         given = {
             *request.overrides,

@@ -23,6 +23,8 @@ TASKS = {
     "cvae": "gppvae.baselines:CVAE",
     "livae": "gppvae.baselines:LIVAE",
     "clvm": "clvm.task:LinearCLVM",
+    "clvm_vae": "clvm.vae_task:ContrastiveVAE",
+    "clvm_counts": "clvm.count_task:CountVAE",
     "nri": "nri.task:NRI",
     "nri_paper": "nri.paper_task:PaperNRI",
 }
@@ -30,11 +32,14 @@ DATASETS = {
     "views": "gppvae.data:ViewData",
     "rotated_mnist": "gppvae.examples:RotatedDigits",
     "contrast": "clvm.data:ContrastData",
+    "counts": "clvm.count_data:CountData",
+    "digits_on_grass": "clvm.examples:DigitsOnGrass",
     "trajectories": "nri.data:TrajectoryData",
     "simulation": "nri.examples:SimulatedData",
 }
 FITTED = {"gppvae": "FittedGPPVAE", "clvm": "FittedCLVM", "nri": "FittedNRI"}
-OWN_DATASET = {"gppvae": "views", "clvm": "contrast", "nri": "trajectories"}
+# The dataset that reads a user's files: by task, or else by family.
+OWN_DATASET = {"gppvae": "views", "clvm": "contrast", "clvm_counts": "counts", "nri": "trajectories"}
 
 
 class Classes(NamedTuple):
@@ -47,6 +52,10 @@ def family(task: str) -> str:
     if task not in TASKS:
         raise InputError(f"There is no task {task!r}. {suggest(task, TASKS)}")
     return TASKS[task].split(".")[0]
+
+
+def own_dataset(task: str) -> str:
+    return OWN_DATASET.get(task) or OWN_DATASET[family(task)]
 
 
 def classes(task: str, dataset: str) -> Classes:

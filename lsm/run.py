@@ -113,8 +113,8 @@ class Run:
         if previous["float64"] != (precision == "64-true"):
             raise InputError(f"{self.start} was trained with another --trainer.precision. {advice}")
 
-    def fit(self) -> Fitted | None:
-        """Train and write the results. Only the first process returns the model."""
+    def fit(self, publish: bool = True) -> Fitted | None:
+        """Train and, if `publish`, write results and report. Only the first process returns the model."""
         if not self.trainer.is_global_zero:
             # The first process reports an interruption, and Lightning would kill it if another failed.
             with contextlib.suppress(Interrupted):
@@ -127,8 +127,10 @@ class Run:
             self._open_folder()
             exit_code = 1
             try:
-                device = self._train()
-                fitted = self._finish(device)
+                fitted, progress = self._conclude(self._train())
+                fitted.metrics = fitted.figures(self.data)
+                if publish:
+                    self._publish(fitted, progress)
                 exit_code = 0
             finally:
                 self.tracker.close(exit_code)
@@ -183,10 +185,8 @@ class Run:
         assert fitted is not None
         return fitted, last["progress"]
 
-    def _finish(self, device: torch.device) -> Fitted:
-        folder = self.folder
-        fitted, progress = self._conclude(device)
-        fitted.metrics = figures = fitted.figures(self.data)
+    def _publish(self, fitted: Fitted, progress: dict[str, Any]) -> None:
+        folder, figures = self.folder, fitted.metrics
         files = fitted.results(self.data)
         write_files(files, folder.results)
         with replacing(folder.figures) as partial:
@@ -212,4 +212,3 @@ class Run:
                 )
             )
         log.info(f"Report: {folder.report}")
-        return fitted

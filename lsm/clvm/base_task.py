@@ -1,6 +1,7 @@
 """What every contrastive model offers to the results."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,12 +28,22 @@ class ContrastTask(Task[Rows]):
     shared_dim: Count | None = None
     """Factors that both sets have. By default as many as stand above the background's noise."""
 
+    def independent_log_likelihood(self, target: Tensor) -> Tensor:
+        """Return the baseline's log-likelihood of each standardised target row."""
+        variance = self.constant("target_variance")
+        squares = (target - self.constant("set_means")[:, 0]).square()
+        return -(squares / variance + (2 * math.pi * variance).log()).nansum(1) / 2
+
     def explain(self, values: Tensor, is_target: bool) -> Explanation:
         raise NotImplementedError
 
     def loadings(self) -> tuple[Tensor, Tensor | None]:
         """Return each feature's standardised loading on t, and its standard deviation if that is known."""
         raise NotImplementedError
+
+    def selected_features(self) -> Tensor | None:
+        """Return which features have a target loading, if the model selects any."""
+        return None
 
     def model_figures(self, data: PairedData) -> dict[str, float]:
         """Return figures about the model itself, such as the factors in use."""

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -45,13 +45,16 @@ class PairedData(Data[Rows]):
     standardise: bool | None = None
     """Whether to give each feature the same spread. By default yes, but not for images."""
 
+    # The true target-only part of each target row, where an example knows it. It only scores.
+    clean = cast(Any, None)
+
     def arrange(self, sets: list[RowSet], fitted: Schema | None) -> None:
         """`sets` holds the target and, unless this is new data, the background."""
         self.sets = sets
         self.notes: list[str] = []
         self.em_rows: Rows | None = None
         sizes = [len(rows) for rows in sets]
-        shape = tuple(fitted["shape"]) if fitted else sets[0].shape
+        shape = tuple(fitted["input_shape"]) if fitted else sets[0].shape
         for rows in sets:
             if rows.shape != shape:
                 other = "the model's" if fitted else "the target's"
@@ -60,26 +63,39 @@ class PairedData(Data[Rows]):
                 )
             if len(rows) < (1 if fitted else FEWEST_ROWS):
                 raise InputError(f"{rows.name} has {len(rows)} rows, and at least {FEWEST_ROWS} are needed. Add rows.")
-        features = math.prod(shape)
-        require_memory(
-            4.0 * sum(sizes) * features, f"Holding {sum(sizes):,} rows of {features:,} features", "Give fewer."
-        )
         self.is_target = np.arange(sum(sizes)) < sizes[0]
         self.groups = np.arange(sum(sizes))
         if all(rows.groups is not None for rows in sets):
             self.groups = np.unique(np.concatenate([rows.groups for rows in sets]), return_inverse=True)[1]
-        self.fingerprint = self.fingerprint or fingerprint([*(rows.values for rows in sets), self.groups])
+        self.fingerprint = fingerprint([*(part for rows in sets for part in rows.identity()), self.groups])
         self.split = self.all_test(sum(sizes)) if self.is_new(fitted) else self._split()
-        self.schema = fitted or {"shape": list(shape), "features": sets[0].features, **self._scales()}
+        self.store(fitted)
 
-        values = torch.empty(sum(sizes), features)
+    def store(self, fitted: Schema | None) -> None:
+        """Set the schema and the content."""
+        rows, shape, names = len(self.split), list(self.sets[0].shape), self.sets[0].features
+        features = math.prod(shape)
+        require_memory(4.0 * rows * features, f"Holding {rows:,} rows of {features:,} features", "Give fewer.")
+        self.schema = fitted or {"shape": shape, "features": names, "input_shape": shape, "input_features": names}
+        if not fitted:
+            self.schema |= self._scales()
+        values, gaps = torch.empty(rows, features), 0
         for span, chunk in self._chunks():
             values[span] = chunk.sub_(self.schema["mean"]).div_(self.schema["spread"])
-        held_out = torch.from_numpy(self.split != TRAIN)
-        self.content = Rows(values, torch.from_numpy(self.is_target), held_out, torch.ones(len(values)))
-        self.gap_share = (
-            sum(int(part.isnan().sum()) for part in values.split(self.evaluation_batch_size())) / values.numel()
+            gaps += int(chunk.isnan().count_nonzero())
+        self.content, self.gap_share, self.megabytes = (
+            self.rows_with(values),
+            gaps / values.numel(),
+            values.nbytes / 1e6,
         )
+
+    def rows_with(self, values: Tensor) -> Rows:
+        held_out = torch.from_numpy(self.split != TRAIN)
+        return Rows(values, torch.from_numpy(self.is_target), held_out, torch.ones(len(values)))
+
+    def comparable_values(self, rows: Tensor) -> Tensor:
+        """Return rows on a scale where Gaussian statistics make sense."""
+        return self.fetch(rows).values.cpu()
 
     def _split(self) -> np.ndarray:
         """Hold out the same share of each set. A group with rows in both is a kind of its own."""
@@ -104,7 +120,7 @@ class PairedData(Data[Rows]):
         for rows in self.sets:
             step = max(1, CHUNK_VALUES // rows.values.shape[1])
             for start in range(0, len(rows), step):
-                chunk = torch.from_numpy(np.array(rows.values[start : start + step], dtype=np.float64))
+                chunk = torch.from_numpy(rows.dense(slice(start, start + step)))
                 yield slice(offset + start, offset + start + len(chunk)), chunk
             offset += len(rows)
 
@@ -210,8 +226,8 @@ class PairedData(Data[Rows]):
         )
         return [
             *sizes,
-            f"{self.content.values.shape[1]:,} features, with {self.gap_share:.1%} of values missing, in "
-            f"{self.content.values.nbytes / 1e6:,.0f} MB.",
+            f"{len(self.schema['mean']):,} features, with {self.gap_share:.1%} of values missing, in "
+            f"{self.megabytes:,.0f} MB.",
             *[f"Carried along and not fitted: {listing(carried)}."] * bool(carried),
             self.describe_split("rows"),
             *self.notes,
@@ -239,14 +255,29 @@ class ContrastData(TableOptions, PairedData):
     target_values: list[str | int] | None = None
     """The values of set_column that mark the target. By default all others."""
 
-    sources = inputs = ("target", "background")
+    annotations: Source | None = None
+    """A table with a row for each of the target's, whose columns the column options name if that is no table."""
+    layer: str | None = None
+    """The layer of an .h5ad to read, in place of X."""
+
+    sources = inputs = ("target", "background", "annotations")
 
     def read(self, fitted: Schema | None) -> None:
         if self.target is None or (not fitted and (self.background is None) == (self.set_column is None)):
             raise InputError("Give --data.target, and either --data.background or --data.set_column.")
-        columns = sources.Columns(self.id_column, self.label_columns or [], self.group_column, self.set_column)
-        layout, features = self.table_format(), fitted and fitted["features"]
-        target = sources.read_set(self.target, "--data.target", layout, columns, features or None, strict=not fitted)
+        columns = sources.Columns(
+            self.id_column, self.label_columns or [], self.group_column, self.set_column, self.layer
+        )
+        layout, features = self.table_format(), fitted and fitted["input_features"]
+        target = sources.read_set(
+            self.target,
+            "--data.target",
+            layout,
+            columns,
+            features or None,
+            strict=not fitted,
+            annotations=self.annotations,
+        )
         sets, left_out = [target], 0
         if self.background is not None:
             sets.append(sources.read_set(self.background, "--data.background", layout, columns, target.features, False))

@@ -1,11 +1,13 @@
 """A fitted contrastive model: embeddings, loadings, imputed and denoised values."""
 
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 
 from lsm.clvm import plots, significance
 from lsm.clvm.base_task import ContrastTask
@@ -27,7 +29,10 @@ class FittedCLVM(Fitted):
     title = "What the target has and the background lacks"
     meanings = {  # noqa: RUF012
         "contrast_p_value": "How often shuffled set labels show as much target-only variation. At least 0.005.",
-        "log_likelihood": "Of a held-out target row, in nats. Higher is better.",
+        "log_likelihood": "Of a held-out target row, in nats. Higher is better. For some models a lower bound.",
+        "reconstruction_log_likelihood": "The same given a draw of the row's own latents.",
+        "loss": "The negative ELBO of a held-out row of either set.",
+        "denoising_r2": "R\N{SUPERSCRIPT TWO} of the centred target-only part against held-out clean images.",
         "log_likelihood_pca": "Baseline: probabilistic PCA of both sets together, with as many factors.",
         "log_likelihood_independent": "Baseline: independent features.",
         "imputation_mse": "Squared error on hidden values of held-out target rows, in standardised units.",
@@ -65,6 +70,8 @@ class FittedCLVM(Fitted):
         loadings, deviation = self.task.loadings()
         table = self.loadings()
         table.insert(1, "importance", loadings.norm(dim=1).cpu().numpy())
+        if (selected := self.task.selected_features()) is not None:
+            table.insert(2, "selected", selected.cpu().numpy())
         if deviation is not None:
             margins = NORMAL_95 * (deviation.cpu() * self.task.schema["spread"][:, None]).numpy()
             for number, margin in enumerate(margins.T, start=1):
@@ -78,16 +85,21 @@ class FittedCLVM(Fitted):
         files = self._row_results(self.read(target=target, **data), with_values=not stem.endswith("embedding"))
         return files[f"{stem}.csv"] if f"{stem}.csv" in files else files[f"{stem}.npz"]["values"]
 
-    def results(self, data: PairedData) -> Files:
+    def results(self, data: PairedData, dense: bool = False) -> Files:
+        """Return the result files.
+
+        Args:
+            dense: For sparse input, also write imputed_target and target_only, which are dense.
+        """
         features = {"ranked_features.csv": self.ranked_features(), "loadings.csv": self.loadings()}
-        return features | self._row_results(data, with_values=True)
+        return features | self._row_results(data, with_values=dense or not sparse.issparse(data.sets[0].values))
 
     @torch.no_grad()
     def _row_results(self, data: Any, with_values: bool) -> Files:
         files: Files = {}
         for is_target, source in zip((True, False), data.sets, strict=False):
             filled = with_values and is_target
-            small = source.values.size <= LARGEST_TABLE
+            small = math.prod(source.values.shape) <= LARGEST_TABLE
             shape = source.values.shape if filled else (0, 0)
             imputed, target_only = (np.empty(shape, np.float64 if small else np.float32) for _ in range(2))
             shared, own, weights, done = [], [], [], 0
@@ -98,7 +110,7 @@ class FittedCLVM(Fitted):
                 weights += [] if parts.weight is None else [parts.weight.cpu()]
                 here, done = slice(done, done + len(rows)), done + len(rows)
                 if filled:
-                    given = source.values[here]
+                    given = source.dense(here)
                     imputed[here] = np.where(np.isnan(given), self._in_units(parts.whole), given)
                     target_only[here] = self._in_units(parts.target_only)
             prefix = "shared" if is_target else "background"
@@ -124,13 +136,17 @@ class FittedCLVM(Fitted):
 
     def other_figures(self, data: PairedData) -> dict[str, float]:
         figures = self.task.model_figures(data)
+        if data.clean is not None and len(rows := data.set_rows(True, "test")):
+            part = self.task.explain(data.fetch(rows).values.to(self.task.device, self.task.dtype), True).target_only
+            found, clean = (values - values.mean(axis=0) for values in (self._in_units(part), data.clean[rows]))
+            figures["denoising_r2"] = float(1 - np.square(found - clean).sum() / np.square(clean).sum())
         if len(data.sets) < 2:
             return figures
         random = np.random.default_rng(data.seed)
         most = min(significance.MOST_ROWS_A_SET, max(200, 10_000_000 // len(self.task.schema["mean"])))
-        rows = np.concatenate([random.permutation(data.set_rows(flag).numpy())[:most] for flag in (True, False)])
-        values = data.fetch(torch.from_numpy(rows)).values.cpu()
-        p_value = significance.contrast_p_value(values, data.is_target[rows], data.groups[rows], data.seed)
+        sample = np.concatenate([random.permutation(data.set_rows(flag).numpy())[:most] for flag in (True, False)])
+        values = data.comparable_values(torch.from_numpy(sample))
+        p_value = significance.contrast_p_value(values, data.is_target[sample], data.groups[sample], data.seed)
         return {"contrast_p_value": p_value, **figures}
 
     @torch.no_grad()

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 
 from lsm.errors import InputError, listing
 from lsm.io.arrays import check_numbers, read_array
 from lsm.io.files import label
+from lsm.io.matrices import is_matrix, read_matrix
 from lsm.io.tables import INDEX, Table, TableFormat, is_table, read_table
 
 NOT_A_MEASUREMENT = "If it is not a measurement, name it in --data.id_column or --data.label_columns."
+SAME_FEATURES = "The target and the background, and any new data, need the same features. Add it."
 # A column this long that goes up by one a row is a row number.
 COUNTER_ROWS = 10
 
@@ -22,6 +25,7 @@ class Columns(NamedTuple):
     labels: list[str]
     group: str | None
     set: str | None = None
+    layer: str | None = None
 
     def carried(self) -> list[str]:
         return list(dict.fromkeys(name for name in (self.id, *self.labels, self.group, self.set) if name))
@@ -39,40 +43,101 @@ class RowSet:
     def __len__(self) -> int:
         return self.values.shape[0]
 
+    def dense(self, rows: Any) -> NDArray[np.float64]:
+        """Return a copy of some rows."""
+        part = self.values[rows]
+        return np.array(part.toarray() if sparse.issparse(part) else part, dtype=np.float64)
+
+    def identity(self) -> list[Any]:
+        values = self.values
+        return [values.data, values.indices, values.indptr] if sparse.issparse(values) else [values]
+
     def take(self, rows: NDArray, name: str) -> "RowSet":
         carried, groups = self.carried[rows].reset_index(drop=True), self.groups
         return RowSet(
-            name, self.values[rows], self.shape, self.features, carried, None if groups is None else groups[rows]
+            name,
+            self.values[np.flatnonzero(rows)],
+            self.shape,
+            self.features,
+            carried,
+            None if groups is None else groups[rows],
         )
 
 
 def read_set(
-    source: Any, option: str, layout: TableFormat, columns: Columns, features: list[str] | None, strict: bool
+    source: Any,
+    option: str,
+    layout: TableFormat,
+    columns: Columns,
+    features: list[str] | None,
+    strict: bool,
+    annotations: Any = None,
 ) -> RowSet:
     """Read the `features`, in that order, or else all there are. If `strict`, every named column must exist."""
     if not is_table(source):
-        if strict and (named := columns.carried()):
-            raise InputError(f"{label(source, option)} is an array, so it has no column {named[0]!r}. Give a table.")
-        return from_array(read_array(source, option), label(source, option))
+        rows, labels = _from_matrix(source, option, columns.layer, features)
+        if annotations is not None or len(labels.columns):
+            table = read_table(
+                labels if annotations is None else annotations, "--data.annotations", layout, columns.carried()
+            )
+            table.name = rows.name if annotations is None else table.name
+            _check_annotations(table, rows, labels)
+            _carry(table, rows, columns, strict)
+            if "barcode" in labels and "barcode" not in rows.carried:
+                rows.carried.insert(0, "barcode", labels["barcode"])
+        elif strict and (named := columns.carried()):
+            raise InputError(f"{rows.name} has no column {named[0]!r}. Give a table, or add --data.annotations.")
+        return rows
+    if annotations is not None:
+        raise InputError("--data.annotations goes with an array or a matrix. Put the columns in the table itself.")
     table = read_table(source, option, layout, columns.carried())
-    required = columns.carried() if strict else []
-    found = {name: table.require(name, "Correct the option that names it.") for name in required}
-    found |= {name: column for name in columns.carried() if (column := table.find(name))}
-    carried = ({INDEX: INDEX} if INDEX in table.columns else {}) | found
-    others = [column for column in table.columns if column not in set(carried.values())]
+    rows = RowSet(table.name, None, (), None, pd.DataFrame())
+    taken = _carry(table, rows, columns, strict)
     if features is None:
-        chosen = features = others
+        chosen = features = [column for column in table.columns if column not in taken]
     else:
-        fix = "The target and the background, and any new data, need the same features. Add it."
-        chosen = [table.require(name, fix) for name in features]
+        chosen = [table.require(name, SAME_FEATURES) for name in features]
     if not chosen:
         raise InputError(f"{table.name} has no columns of measurements. Add them.")
-    values = table.numbers(chosen, NOT_A_MEASUREMENT)
+    rows.values, rows.shape, rows.features = table.numbers(chosen, NOT_A_MEASUREMENT), (len(chosen),), features
     if strict:
-        _refuse_counters(table, chosen, values)
-    groups = table.keys(found[columns.group]) if columns.group in found else None
-    frame = pd.DataFrame({name: table.text(column) for name, column in carried.items()}, index=range(len(table)))
-    return RowSet(table.name, values, (len(chosen),), features, frame, groups)
+        _refuse_counters(table, chosen, rows.values)
+    return rows
+
+
+def _carry(table: Table, rows: RowSet, columns: Columns, strict: bool) -> set[str]:
+    """Give `rows` the table's ids, labels and groups, and return the columns that those are in."""
+    find = (lambda name: table.require(name, "Correct the option that names it.")) if strict else table.find
+    found = {name: column for name in columns.carried() if (column := find(name))}
+    carried = ({INDEX: INDEX} if INDEX in table.columns else {}) | found
+    rows.groups = table.keys(found[columns.group]) if columns.group in found else None
+    rows.carried = pd.DataFrame({name: table.text(column) for name, column in carried.items()}, index=range(len(table)))
+    return set(carried.values())
+
+
+def _from_matrix(
+    source: Any, option: str, layer: str | None, features: list[str] | None
+) -> tuple[RowSet, pd.DataFrame]:
+    name = label(source, option)
+    if not is_matrix(source):
+        return from_array(read_array(source, option), name), pd.DataFrame()
+    values, names, labels = read_matrix(source, option, layer)
+    check_numbers(values.data, f"{name}, among its stored values,")
+    if names and features and names != features:
+        order = pd.Index(names).get_indexer(features)
+        if (order < 0).any():
+            raise InputError(f"{name} has no feature {features[order.argmin()]!r}. {SAME_FEATURES}")
+        values, names = values[:, order], features
+    return RowSet(name, values, values.shape[1:], names, pd.DataFrame(index=range(values.shape[0]))), labels
+
+
+def _check_annotations(table: Table, rows: RowSet, labels: pd.DataFrame) -> None:
+    if len(table) != len(rows):
+        raise InputError(f"{table.name} has {len(table):,} rows, but {rows.name} has {len(rows):,}. Give one for each.")
+    if "barcode" in labels and (column := table.find("barcode")):
+        differs = table.text(column) != labels["barcode"].to_numpy(str)
+        if differs.any():
+            raise InputError(f"{table.place(differs.argmax(), column)} is not that of {rows.name}. Sort it to match.")
 
 
 def from_array(array: NDArray, name: str) -> RowSet:

@@ -27,6 +27,8 @@ LEAST_NOISE, LEAST_FEATURE_NOISE = 1e-6, 1e-2
 HIDDEN_SHARE = 0.1
 # A factor is in use if its variance is above this share of the noise's.
 LEAST_SIGNAL = 0.01
+# A feature is selected if its squared loadings, in standard errors, add up to more than this.
+LEAST_SELECTED = 4.0
 FIGURES = (
     "log_likelihood",
     "log_likelihood_pca",
@@ -70,6 +72,8 @@ class LinearCLVM(ContrastTask):
     """A prior that leaves only some features with target loadings."""
     sparsity_strength: Positive = 1.0
     """The group lasso's penalty, as a multiple of the one that noise alone rarely overcomes."""
+    most_features: Count | None = None
+    """With a sparse prior, select at most this many features, and compute t from them alone."""
     ard: bool = False
     """Let factors that the data does not need shrink away."""
     posterior: bool | None = None
@@ -88,6 +92,8 @@ class LinearCLVM(ContrastTask):
             self.posterior = self.sparsity == "horseshoe" or (self.ard and self.sparsity is None)
         if self.sparsity is not None and self.posterior != (self.sparsity == "horseshoe"):
             raise InputError("The horseshoe needs --model.posterior true, and the group lasso needs false.")
+        if self.most_features is not None and self.sparsity is None:
+            raise InputError("--model.most_features needs --model.sparsity, or --config clvm/sparse.")
         data.batch_size = data.batch_size or data.evaluation_batch_size()
         data.prepare_em(summarise=not self.robust)
         features, rows = data.content.values.shape[1], [len(part) for part in data.training_strata()]
@@ -206,9 +212,8 @@ class LinearCLVM(ContrastTask):
     def step_from(self, parameters: Parameters, totals: Statistics) -> None:
         assert self.point is not None
         penalty = self.penalty(parameters)
-        stepped = linear.maximise(
-            totals, parameters, penalty and penalty.precision, bool(self.noise_per_feature), self.least_noise
-        )
+        precision = None if penalty is None else penalty.precision
+        stepped = linear.maximise(totals, parameters, precision, bool(self.noise_per_feature), self.least_noise)
         if penalty is None:
             stepped = linear.expand(stepped, totals.latent_moments, self.shared)
         count = totals.counts.sum()
@@ -257,12 +262,13 @@ class LinearCLVM(ContrastTask):
         fitted, pca = self.trained.unpack(), self.pca.unpack()
         fitted = fitted._replace(root=fitted.root[:0])
         units = values.isfinite().double() @ self.constant("spread").log()
-        independent = pca._replace(loadings=0 * pca.loadings, log_noise=self.constant("target_variance").log())
-        self.means.update("log_likelihood", self.infer(fitted, values, True).log_likelihood - units)
-        for name, baseline in (("pca", pca), ("independent", independent)):
-            self.means.update(
-                f"log_likelihood_{name}", linear.infer(baseline, values, self.factors, True).log_likelihood - units
-            )
+        likelihoods = {
+            "log_likelihood": self.infer(fitted, values, True).log_likelihood,
+            "log_likelihood_pca": linear.infer(pca, values, self.factors, True).log_likelihood,
+            "log_likelihood_independent": self.independent_log_likelihood(values),
+        }
+        for name, likelihood in likelihoods.items():
+            self.means.update(name, likelihood - units)
         hidden = (self.noise(batch).uniform("hidden", values.shape[1])[is_target] < HIDDEN_SHARE) & values.isfinite()
         latents = self.infer(fitted, values.masked_fill(hidden, math.nan), True)
         error = values - fitted.means[:, 0]
@@ -276,12 +282,24 @@ class LinearCLVM(ContrastTask):
         own_loadings = parameters.loadings[:, self.shared : latents.mean.shape[1]]
         target_only = own @ own_loadings.T + parameters.means[:, 0 if is_target else 1]
         whole = target_only + shared @ parameters.loadings[:, : self.shared].T
+        if self.most_features is not None and is_target and (selected := self.selected_features()) is not None:
+            own = self.infer(parameters, values.double().where(selected, math.nan), True).mean[:, self.shared :]
         return Explanation(shared, own, whole, target_only, latents.weight if self.robust else None)
 
     def loadings(self) -> tuple[Tensor, Tensor | None]:
         parameters = self.complete.unpack()
         deviation = parameters.root[:, self.shared :].norm(dim=2) if self.posterior else None
         return parameters.loadings[:, self.shared :], deviation
+
+    def selected_features(self) -> Tensor | None:
+        if self.sparsity is None:
+            return None
+        parameters = self.complete.unpack()
+        squares = parameters.loadings[:, self.shared :].square().sum(1)
+        signal = self.schema["target_rows"] * squares * (-parameters.log_noise).exp()
+        rank = signal.argsort(descending=True, stable=True).argsort()
+        # Neither prior reaches exactly zero. What they discard ends far below its standard error.
+        return (signal > LEAST_SELECTED) & (rank < (self.most_features or len(rank)))
 
     def model_figures(self, data: PairedData) -> dict[str, float]:
         parameters = self.complete.unpack()

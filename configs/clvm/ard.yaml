@@ -1,0 +1,5 @@
+# The same, finding how many factors there are
+task: clvm
+model:
+  ard: true
+  target_dim: 10

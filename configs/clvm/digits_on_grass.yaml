@@ -1,0 +1,9 @@
+# Example: faint digits, freed from the grass that they lie on
+task: clvm_vae
+dataset: digits_on_grass
+model:
+  target_dim: 16
+data:
+  val_fraction: 0.05
+wandb:
+  log_samples: true

@@ -1,0 +1,120 @@
+"""What the contrastive VAE and its form for counts share: the networks for t, and training."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from lsm.clvm.base_task import ContrastTask, Explanation
+from lsm.clvm.data import PairedData, Rows
+from lsm.options import Count, NonNegative, Positive
+from lsm.training.batches import Batch
+from lsm.training.metrics import Means
+from lsm.training.noise import RowNoise
+from lsm.training.task import warm_then_decay
+
+DEFAULT_STEPS = 3000
+# A factor is in use if its mean varies more than this over the target's rows.
+ACTIVE_VARIANCE, ACTIVITY_ROWS = 0.01, 1000
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class NeuralTask(ContrastTask):
+    hidden: list[Count] | None = None
+    """Widths of the dense hidden layers."""
+    epochs: Count | None = None
+    """The length of training, over which the learning rate is laid out."""
+    learning_rate: Positive = 3e-3
+    """The peak learning rate."""
+    weight_decay: NonNegative = 0.1
+    """AdamW's decay of the weight matrices."""
+
+    monitor = "loss"
+    headline = ("train/loss", "val/loss")
+
+    def take_apart(
+        self, values: Tensor, is_target: bool, noise: RowNoise | None
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        """Explain rows by draws of their latents, or without `noise` by their means.
+
+        Also return 'reconstruction', 'kl_shared' and 'kl_target' of each row's negative ELBO, in nats.
+        """
+        raise NotImplementedError
+
+    def explain(self, values: Tensor, is_target: bool) -> Explanation:
+        return self.take_apart(values, is_target, None)[0]
+
+    def score_target(self, values: Tensor, terms: dict[str, Tensor]) -> None:
+        """Add held-out target rows to `means`."""
+        raise NotImplementedError
+
+    def target_response(self, own: Tensor) -> Tensor:
+        """Return f_t(t), as (rows, features)."""
+        raise NotImplementedError
+
+    def settle_options(self, data: PairedData) -> None:
+        data.batch_size = data.batch_size or min(128, max(16, len(data.rows("train")) // 16))
+        self.schema["steps_per_epoch"] = data.steps_per_epoch()
+        if self.epochs is None:
+            self.epochs = min(200, max(3, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
+
+    def build(self) -> None:
+        names = ["loss", "log_likelihood", "log_likelihood_independent", "reconstruction_log_likelihood"]
+        self.means = Means(names)
+
+    def planned_epochs(self) -> int:
+        assert self.epochs is not None
+        return self.epochs
+
+    def stage(self) -> str:
+        return "train"
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups = [
+            {
+                "params": [weight for weight in self.parameters() if (weight.ndim > 1) == decays],
+                "weight_decay": self.weight_decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        return torch.optim.AdamW([group | {"base_lr": self.learning_rate} for group in groups], fused=True)
+
+    def terms_by_set(self, batch: Batch[Rows]) -> list[dict[str, Tensor]]:
+        noise, terms = self.noise(batch), []
+        for is_target in (True, False):
+            chosen = (batch.content.is_target == is_target).nonzero()[:, 0]
+            of_set = RowNoise(noise.seed, noise.epoch, noise.rows[chosen], noise.dtype)
+            terms.append(self.take_apart(batch.content.values[chosen], is_target, of_set)[1])
+        return terms
+
+    def train_on(self, batch: Batch[Rows]) -> None:
+        target, background = self.terms_by_set(batch)
+        terms = {name: (target[name].sum() + background[name].sum()) / batch.size for name in target}
+        total_steps = self.planned_epochs() * self.schema["steps_per_epoch"]
+        self.update(self.backpropagate(terms), warm_then_decay(self.progress.step, total_steps))
+
+    def score(self, batch: Batch[Rows], data: PairedData, split: str) -> None:
+        target, background = self.terms_by_set(batch)
+        for terms in (target, background):
+            self.means.update("loss", torch.stack(list(terms.values())).sum(0))
+        if split == "test":
+            self.score_target(batch.content.values[batch.content.is_target], target)
+
+    def loadings(self) -> tuple[Tensor, None]:
+        """Return the decoder's mean slope from -1 to 1 along each factor."""
+        steps = torch.eye(self.target_dim, device=self.device, dtype=self.dtype)
+        return (self.target_response(steps) - self.target_response(-steps)).T / 2, None
+
+    def model_figures(self, data: PairedData) -> dict[str, float]:
+        rows = data.set_rows(True)
+        values = data.fetch(rows[:: 1 + len(rows) // ACTIVITY_ROWS]).values.to(self.device, self.dtype)
+        parts = self.explain(values, True)
+        shared, own = (int((means.var(0, correction=0) > ACTIVE_VARIANCE).sum()) for means in (parts.shared, parts.own))
+        return {"shared_factors": shared, "target_factors": own}
+
+
+def draw(mean: Tensor, log_std: Tensor, noise: RowNoise | None, purpose: str) -> tuple[Tensor, Tensor]:
+    """Return a draw, or without `noise` the mean, and each row's KL divergence from N(0, I)."""
+    divergence = (mean.square() + (2 * log_std).exp() - 1 - 2 * log_std).sum(1) / 2
+    return mean if noise is None else mean + log_std.exp() * noise.normal(purpose, mean.shape[1]), divergence
