@@ -16,7 +16,7 @@ def measure(case, seed, run_dir):
         "data.test_fraction": 0.087,
         "data.epoch_steps": STEPS,
     }
-    options |= {"model.epochs": 1, "trainer.log_every_n_steps": 1, "model.bfloat16": not case.endswith("float32")}
+    options |= {"model.epochs": 1, "trainer.log_every_n_steps": 1, "model.use_bfloat16": not case.endswith("float32")}
     harness.fit(f"nri/{case.removesuffix('_float32')}", run_dir, seed, **options)
     return {"step_seconds": 128 / pd.read_csv(run_dir / "metrics.csv")["train/rows_per_second"].median()}
 

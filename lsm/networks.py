@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 # Convolutions halve an image until its longer side is at most this.
-COARSEST = 8
+COARSEST = 4
 
 
 def default_channels(shape: Sequence[int]) -> list[int]:

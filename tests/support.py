@@ -15,6 +15,8 @@ from lsm.nri.simulators import simulate
 
 ROOT = Path(__file__).parent.parent
 QUIET = ["--wandb.mode", "disabled", "--trainer.enable_progress_bar", "false", "--trainer.accelerator", "cpu"]
+KINDS = ["gppvae", "gppvae_published", "gppvae_cvae", "gppvae_livae", "nri", "nri_paper"]
+KINDS += ["clvm", "clvm_complete", "clvm_variational", "clvm_vae", "clvm_counts"]
 
 
 def blobs(objects=12, views=8, size=12, seed=0):
@@ -49,6 +51,19 @@ def planted(rows=120, features=12, carriers=4, groups=2, gaps=0.0, strength=3.0,
     return frames[0].assign(kind=[f"kind{number}" for number in group]), frames[1]
 
 
+def counts(seed=0):
+    """200 target cells of two kinds and 150 background cells, with one shared factor."""
+    random = np.random.default_rng(seed)
+    kind = np.where(np.arange(350) < 200, np.arange(350) % 2 * 2 - 1, 0)
+    log_rate = 0.5 * random.normal(size=(350, 1)) * random.normal(size=30) + kind[:, None] * (np.arange(30) < 6)
+    cells = {
+        "barcode": [f"cell{row}" for row in range(350)],
+        "set": np.where(kind, "target", "background"),
+        "kind": kind,
+    }
+    return random.poisson(random.uniform(2, 8, (350, 1)) * np.exp(log_rate)), pd.DataFrame(cells)
+
+
 def springs(sequences=30, objects=3, frames=16, seed=0):
     states, edges = simulate("springs", sequences, objects, frames, seed)
     return {"states": states.numpy(), "edges": edges.numpy()}
@@ -61,6 +76,9 @@ def write_cases(folder):
     for suffix, options in (("", {"gaps": 0.1}), ("_complete", {"rows": 200})):
         for name, frame in zip(("target", "background"), planted(**options), strict=True):
             frame.to_csv(folder / f"{name}{suffix}.csv", index=False)
+
+    np.save(folder / "counts.npy", counts()[0])
+    counts()[1].to_csv(folder / "cells.csv", index=False)
 
     def contrast(suffix):
         files = f"--data.target {folder}/target{suffix}.csv --data.background {folder}/background{suffix}.csv"
@@ -79,8 +97,13 @@ def write_cases(folder):
         "gppvae_livae": f"--config gppvae/livae {views} --model.epochs 6 --trainer.check_val_every_n_epoch 2",
         "clvm": f"--config clvm/gaussian {contrast('')} --model.tolerance 0 --model.epochs 24",
         "clvm_complete": f"--config clvm/gaussian {contrast('_complete')} --model.tolerance 0 --model.epochs 24",
+        "clvm_variational": f"--config clvm/sparse {contrast('')} --model.robust true --model.ard true "
+        "--model.tolerance 0 --model.epochs 24",
+        "clvm_vae": f"--config clvm/cvae {contrast('')} --model.epochs 6",
+        "clvm_counts": f"--config clvm/counts --data.target {folder}/counts.npy --data.annotations {folder}/cells.csv "
+        "--data.set_column set --data.batch_size 60 --model.hidden [8] --model.epochs 6",
         "nri": f"--config nri/default {tracks} --model.symmetric true",
-        "nri_paper": f"--config nri/paper_mlp {tracks}",
+        "nri_paper": f"--config nri/paper_mlp {tracks} --model.encoder_width 6",
     }
     return {name: command.split() for name, command in commands.items()}
 

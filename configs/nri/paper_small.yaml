@@ -2,14 +2,14 @@
 task: nri_paper
 dataset: simulation
 model:
-  width: 64
-  silent_first_type: true
-  learning_rate: 0.002
-  epochs: 16
+  width: 48
+  encoder_width: 192
+  learning_rate: 0.001
+  epochs: 14
   halving_epochs: 4
 data:
   system: springs
-  simulations: 30000
-  val_fraction: 0.02
-  test_fraction: 0.05
-  batch_size: 32
+  simulations: 50000
+  val_fraction: 0.01
+  test_fraction: 0.03
+  batch_size: 64

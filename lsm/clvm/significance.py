@@ -1,5 +1,7 @@
 """Is there any contrast? A permutation test on one Gaussian statistic, with no refitting."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -24,23 +26,32 @@ def contrast_p_value(values: Tensor, is_target: NDArray, groups: NDArray, seed: 
     # Gaps count as the mean, which would make the set with more of them look quieter. So each row also
     # takes the gaps of a row of the other set.
     borrowed = [other.isnan()[random.integers(len(other), size=len(own))] for own, other in (sets, sets[::-1])]
-    pooled = torch.cat(
-        [(rows - rows.nanmean(0)).nan_to_num() * ~gaps for rows, gaps in zip(sets, borrowed, strict=True)]
+    means = torch.stack([rows.nanmean(0) for rows in sets]).nan_to_num()
+    centred = torch.cat(
+        [(rows - mean).nan_to_num() * ~gaps for rows, mean, gaps in zip(sets, means, borrowed, strict=True)]
     )
+    offsets = (means - means.mean(0))[torch.from_numpy(~is_target).long()]
 
-    rank = max(1, min(MOST_AXES, pooled.shape[1], min(map(len, sets)) // 4))
-    variances, axes = principal_axes(Sketch(pooled, len(pooled)), rank)
-    scores = pooled @ axes / variances.clamp(min=1e-12).sqrt()
+    rank = max(1, min(MOST_AXES, centred.shape[1], min(map(len, sets)) // 4))
+    variances, axes = principal_axes(Sketch(centred + offsets, len(centred)), rank)
+    whitening = axes / variances.clamp(min=1e-12).sqrt()
     # One wild row would otherwise give the largest variance to whichever set it fell in.
-    lengths = scores.norm(dim=1, keepdim=True)
-    scores = scores * (2 * lengths.median() / lengths).nan_to_num(1.0).clamp(max=1)
-    variances, axes = principal_axes(Sketch(scores, len(scores)), rank)
-    scores = scores @ axes / variances.clamp(min=1e-12).sqrt()
+    lengths = (centred @ whitening).norm(dim=1, keepdim=True)
+    # The offsets go back in: only the rows as they came are exchangeable when there is no contrast.
+    scores = (centred * (2 * lengths.median() / lengths).nan_to_num(1.0).clamp(max=1) + offsets) @ whitening
+    scores = scores - scores.mean(0)
+    scatter = scores.T @ scores + 1e-6 * len(scores) * torch.eye(rank)
 
     def excess(labels: NDArray) -> float:
+        """Return the largest ratio, in any direction, of the target's variance to the background's."""
         chosen = scores[torch.from_numpy(labels)]
-        chosen = chosen - chosen.mean(0)
-        return float(torch.linalg.eigvalsh(chosen.T @ chosen / len(chosen))[-1])
+        count, total = len(chosen), chosen.sum(0)
+        if not 0 < count < len(scores):
+            return math.inf
+        within = torch.linalg.cholesky(scatter - total.outer(total) * (1 / count + 1 / (len(scores) - count)))
+        whitened = torch.linalg.solve_triangular(within, chosen.T @ chosen - total.outer(total) / count, upper=False)
+        share = torch.linalg.eigvalsh(torch.linalg.solve_triangular(within, whitened.T, upper=False))[-1]
+        return float(share / (1 - share).clamp(min=1e-12)) * (len(scores) - count) / count
 
     group = np.unique(groups, return_inverse=True)[1]
     in_target, in_background = (np.bincount(group, rows) > 0 for rows in (is_target, ~is_target))

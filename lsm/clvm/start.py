@@ -71,7 +71,7 @@ def count_shared(target: Sketch, background: Sketch, own: int, most: int) -> int
     strongest one left could pass for a target-only factor, and stands above the noise.
     """
     varies = background.rows.any(0)
-    rows, size = background.size - 1, int(min(background.size - 1, varies.sum(), EXACT_SIZE))
+    rows, size = background.size - 1, int(min(background.size - 1, int(varies.sum()), EXACT_SIZE))
     most = min(most, MOST_SHARED, size - 1)
     if most <= 1:
         return 1

@@ -27,8 +27,6 @@ LEAST_NOISE, LEAST_FEATURE_NOISE = 1e-6, 1e-2
 HIDDEN_SHARE = 0.1
 # A factor is in use if its variance is above this share of the noise's.
 LEAST_SIGNAL = 0.01
-# A feature is selected if its squared loadings, in standard errors, add up to more than this.
-LEAST_SELECTED = 4.0
 FIGURES = (
     "log_likelihood",
     "log_likelihood_pca",
@@ -298,8 +296,9 @@ class LinearCLVM(ContrastTask):
         squares = parameters.loadings[:, self.shared :].square().sum(1)
         signal = self.schema["target_rows"] * squares * (-parameters.log_noise).exp()
         rank = signal.argsort(descending=True, stable=True).argsort()
-        # Neither prior reaches exactly zero. What they discard ends far below its standard error.
-        return (signal > LEAST_SELECTED) & (rank < (self.most_features or len(rank)))
+        # Neither prior reaches exactly zero, so a feature has to stand out from what chance gives the others.
+        chance = priors.universal_strength(1, len(signal), self.target_dim) ** 2
+        return (signal > chance) & (rank < (self.most_features or len(rank)))
 
     def model_figures(self, data: PairedData) -> dict[str, float]:
         parameters = self.complete.unpack()

@@ -15,7 +15,7 @@ from lsm.training.batches import Batch, Loader
 from lsm.training.metrics import Means
 from lsm.training.task import Task
 
-DEFAULT_STEPS = 6000
+DEFAULT_STEPS = 4000
 CALIBRATION_VALUES = 2_000_000
 
 
@@ -24,18 +24,18 @@ class ViewTask(Task[Samples]):
     """Inside, samples are standardised. What is returned to a caller is in the data's units."""
 
     latent_dim: Count | None = None
-    """Size of a sample's latent vector. By default 64 for images, and fewer for short vectors."""
+    """Size of a sample's latent vector. By default 32, or fewer for short vectors."""
     channels: list[Count] | None = None
     """Widths of the convolutions, each of which halves the image; [] for none."""
     hidden: list[Count] | None = None
     """Widths of the dense hidden layers."""
-    noise_std: Positive = 0.7
+    noise_std: Positive = 0.2
     """The standard deviation of the likelihood, as a share of the data's own."""
     learn_noise: bool = False
     """Learn that standard deviation, starting from noise_std."""
     epochs: Count | None = None
     """The length of training, over which the stages and the learning rate are laid out."""
-    learning_rate: Positive = 3e-3
+    learning_rate: Positive = 6e-3
     """The peak learning rate of the networks."""
 
     monitor = "mse"
@@ -62,7 +62,7 @@ class ViewTask(Task[Samples]):
         if self.hidden is None:
             self.hidden = [] if self.channels else [128]
         if self.latent_dim is None:
-            self.latent_dim = min(64, math.prod(shape))
+            self.latent_dim = min(32, math.prod(shape))
         if self.epochs is None:
             self.epochs = min(200, max(5, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
         self.schema["steps_per_epoch"] = data.steps_per_epoch()

@@ -22,7 +22,7 @@ from lsm.training.splits import SPLITS
 from lsm.training.task import warm_then_decay
 
 # The default ranks multiply to about this at most. The cost of the prior grows with its cube.
-RANK_BUDGET = 768
+RANK_BUDGET = 2048
 MIN_LATENT_NOISE = 1e-4
 # Dimensions of learned features under a non-linear kernel.
 LEARNED_DIMS = 4
@@ -58,7 +58,7 @@ class GPPVAE(ViewTask):
     object_kernel: KernelName = "linear"
     """The kernel on the objects' features."""
     view_kernel: Literal["linear", "rbf", "matern", "periodic", "free"] | None = None
-    """The kernel on the views. By default RBF, periodic given a period, and free-form for learned views."""
+    """The kernel on the views. By default RBF or periodic on one column, Matern on several, free-form if learned."""
     object_rank: Count | None = None
     """The size of an object's factor: its learned features, or the number of inducing points."""
     view_rank: Count | None = None
@@ -71,7 +71,7 @@ class GPPVAE(ViewTask):
     """Epochs after those in which only the prior learns. The rest train everything."""
     gp_learning_rate: Positive = 1e-2
     """The peak learning rate of the prior."""
-    predictive_share: Fraction = 0.5
+    predictive_share: Fraction = 0.4
     """Share of samples that the decoder must draw from the prior's leave-one-out prediction."""
     patience: Count | None = None
     """Stop after this many epochs without a better validation error."""
@@ -80,14 +80,17 @@ class GPPVAE(ViewTask):
         super().settle_options(data)
         objects, views = self.schema["object"], self.schema["view"]
         periodic = any((views["observed"] or {}).get("periods", ()))
-        self.view_kernel = self.view_kernel or ("periodic" if periodic else "rbf" if views["observed"] else "free")
+        one_column = len((views["observed"] or {}).get("names", ())) == 1
+        if self.view_kernel is None and one_column:
+            self.view_kernel = "periodic" if periodic else "rbf"
+        self.view_kernel = self.view_kernel or ("matern" if views["observed"] else "free")
         if self.view_kernel == "periodic" and not periodic:
             raise InputError("--model.view_kernel periodic needs numeric views and --data.view_period.")
         if self.view_kernel == "free" and views["observed"]:
             raise InputError("--model.view_kernel free needs learned views. Add --data.learn_view_features true.")
-        self.view_rank = min(self.view_rank or 24, _most_rank(views, self.view_kernel))
+        self.view_rank = min(self.view_rank or (24 if one_column else 48), _most_rank(views, self.view_kernel))
         self.object_rank = min(
-            self.object_rank or min(32, RANK_BUDGET // self.view_rank), _most_rank(objects, self.object_kernel)
+            self.object_rank or min(48, RANK_BUDGET // self.view_rank), _most_rank(objects, self.object_kernel)
         )
         if self.vae_epochs is None:
             self.vae_epochs = math.ceil(self.planned_epochs() / 10)

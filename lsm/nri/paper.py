@@ -5,6 +5,8 @@ on neither its batch nor the number of devices. And a layer that takes a pair of
 each object and then added, which gives the same function for much less work.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu, linear, max_pool1d
@@ -81,7 +83,8 @@ class Encoder(nn.Module):
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_normal_(layer.weight)
                 if layer.bias is not None:
-                    nn.init.constant_(layer.bias, 0.1)
+                    nn.init.zeros_(layer.bias)
+        nn.init.normal_(self.logits.get_parameter("1.weight"), std=0.1 / math.sqrt(width))
 
     def forward(self, states: Tensor, graph: Graph) -> Tensor:
         """states: (objects, sequences, frames, features); result: logits, (edges, sequences, types)."""

@@ -14,7 +14,7 @@ from lsm.errors import InputError
 from lsm.nri import paper
 from lsm.nri.base_task import EdgeTask
 from lsm.nri.data import Tracks, WindowData
-from lsm.options import Count, Positive
+from lsm.options import Count, Positive, Whole
 from lsm.training.batches import Batch
 
 
@@ -26,8 +26,10 @@ class PaperNRI(EdgeTask):
     """A perceptron over whole trajectories, or convolutions over time with attention."""
     decoder: Literal["mlp", "rnn"] = "mlp"
     """The Markov decoder, or the recurrent one."""
+    encoder_width: Count = 256
+    """Hidden units in the encoder's layers."""
     width: Count = 256
-    """Hidden units in every layer."""
+    """Hidden units in the decoder's layers."""
     silent_first_type: bool = False
     """Whether type 0 sends no message."""
     prediction_steps: Count = 10
@@ -41,7 +43,9 @@ class PaperNRI(EdgeTask):
     halving_epochs: Count = 200
     """The learning rate halves after this many epochs, again and again."""
 
-    bfloat16: bool = True
+    balancing_steps: Whole = 2000
+    """Steps in which each sequence's edges are kept from all taking one type."""
+    use_bfloat16: bool = True
     """Run the decoder's wide layers in bfloat16 if the processor has it. States stay in float32."""
 
     def settle_options(self, data: WindowData) -> None:
@@ -61,13 +65,15 @@ class PaperNRI(EdgeTask):
         low, high = self.schema["scaling"]["low"], self.schema["scaling"]["high"]
         self.centre = Buffer((high + low) / 2, persistent=False)
         self.half_range = Buffer(((high - low) / 2).where(high > low, 1), persistent=False)
+        self.spread = Buffer(self.schema["scaling"]["spread"].clone(), persistent=False)
+        self.balance = Buffer(torch.zeros(()))
         self.log_prior = Buffer(self.fixed_log_prior(), persistent=False)
         embedding = (
-            paper.WholeTrajectory(self.schema["frames"], len(low), self.width)
+            paper.WholeTrajectory(self.schema["frames"], len(low), self.encoder_width)
             if self.encoder == "mlp"
-            else paper.Convolution(len(low), self.width)
+            else paper.Convolution(len(low), self.encoder_width)
         )
-        self.edge_encoder = paper.Encoder(embedding, self.width, self.edge_types)
+        self.edge_encoder = paper.Encoder(embedding, self.encoder_width, self.edge_types)
         decoder = paper.MarkovDecoder if self.decoder == "mlp" else paper.RecurrentDecoder
         self.state_decoder = decoder(len(low), self.width, self.edge_types, self.silent_first_type)
 
@@ -82,9 +88,13 @@ class PaperNRI(EdgeTask):
 
     def edge_logits(self, scaled: Tensor) -> Tensor:
         frames, graph = self.schema["frames"], self.graph(len(scaled))
+        standardised = scaled * self.half_range / self.spread
         # The encoder takes a fixed length: the latest frames, or what there is after zeros.
-        latest = pad(scaled[:, :, -frames:], (0, 0, max(0, frames - scaled.shape[2]), 0))
+        latest = pad(standardised[:, :, -frames:], (0, 0, max(0, frames - scaled.shape[2]), 0))
         logits = self.edge_encoder(latest, graph).to(scaled.dtype)
+        # Batch normalisation would remove what all edges have in common. Without it, that part sends every
+        # edge to one type before the decoder has learned to tell them apart.
+        logits = logits - self.balance * (logits.mean(0) - self.log_prior)
         return (logits + logits[graph.reverse]) / 2 if self.symmetric else logits
 
     def fast_products(self) -> AbstractContextManager:
@@ -93,7 +103,7 @@ class PaperNRI(EdgeTask):
         else:
             native = any(value for name, value in torch.cpu.get_capabilities().items() if "bf16" in name)
         # Held-out figures are computed in full precision, so that they are the same on any machine.
-        wanted = self.bfloat16 and self.training
+        wanted = self.use_bfloat16 and self.training
         return torch.autocast(self.device.type, torch.bfloat16) if wanted and native else nullcontext()
 
     def losses(self, scaled: Tensor, logits: Tensor, edges: Tensor) -> dict[str, Tensor]:
@@ -107,6 +117,7 @@ class PaperNRI(EdgeTask):
         return {"nll": nll.sum(dim=(0, 2, 3)) / objects, "kl": kl / objects}
 
     def train_on(self, batch: Batch[Tracks]) -> None:
+        self.balance.fill_(min(1, 2 * max(0, self.balancing_steps - self.progress.step) / max(1, self.balancing_steps)))
         scaled = self.scaled(self.data.observed(batch.content.states))
         logits, graph = self.edge_logits(scaled), self.graph(len(scaled))
         gumbel = self.noise(batch).gumbel("edges", len(graph), self.edge_types).transpose(0, 1)

@@ -32,7 +32,7 @@ RESULTS = {
 def test_every_preset_runs_and_writes_a_run_folder(preset, cases):
     family, config = preset.split("/")[0], presets.read_config(presets.find_config(preset))
     if "dataset" not in config:
-        given = cases[family]
+        given = cases["clvm_counts" if preset == "clvm/counts" else family]
         options = [
             word
             for flag, value in zip(given[::2], given[1::2], strict=True)
@@ -40,7 +40,18 @@ def test_every_preset_runs_and_writes_a_run_folder(preset, cases):
             for word in (flag, value)
         ]
     elif family == "nri":
-        options = ["--data.simulations", 12, "--data.frames", 15, "--data.horizon", 3, "--data.batch_size", 4]
+        options = [
+            "--data.simulations",
+            12,
+            "--data.frames",
+            15,
+            "--data.horizon",
+            3,
+            "--data.batch_size",
+            4,
+            "--data.epoch_steps",
+            1,
+        ]
     else:
         pytest.importorskip("mlxtend")
         options = []
@@ -116,7 +127,7 @@ def test_a_dry_run_describes_the_data_and_writes_nothing(cases):
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.parametrize("kind", ["gppvae", "clvm", "nri", "nri_paper"])
+@pytest.mark.parametrize("kind", ["gppvae", "clvm", "clvm_vae", "nri", "nri_paper"])
 def test_evaluate_and_predict_repeat_the_runs_figures_and_files(kind, cases, capsys):
     fit(*cases[kind], "--run_dir", "run")
     capsys.readouterr()
@@ -130,7 +141,7 @@ def test_evaluate_and_predict_repeat_the_runs_figures_and_files(kind, cases, cap
         assert Path("again", path.name).read_text() == path.read_text()
 
 
-@pytest.mark.parametrize("kind", ["gppvae", "clvm", "nri", "nri_paper"])
+@pytest.mark.parametrize("kind", ["gppvae", "clvm", "clvm_vae", "nri", "nri_paper"])
 def test_figures_do_not_depend_on_the_batch_size(kind, cases, monkeypatch):
     fit(*cases[kind], "--run_dir", "run", "--data.test_fraction", 0.4, "--trainer.precision", 64)
     fitted = lsm.load("run")

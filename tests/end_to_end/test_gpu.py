@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import lsm
-from tests.support import checkpoint, fit
+from tests.support import KINDS, checkpoint, fit
 
 pytestmark = pytest.mark.gpu
 
@@ -15,9 +15,7 @@ def figures(run_dir):
     return json.loads(Path(run_dir, "metrics.json").read_text())
 
 
-@pytest.fixture(
-    params=["gppvae", "gppvae_published", "gppvae_cvae", "gppvae_livae", "clvm", "clvm_complete", "nri", "nri_paper"]
-)
+@pytest.fixture(params=KINDS)
 def arguments(request, cases):
     return cases[request.param]
 

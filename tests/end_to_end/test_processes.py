@@ -21,7 +21,11 @@ EXACT = ["--trainer.precision", 64, "--trainer.max_steps", 20, "--trainer.log_ev
         ("gppvae_published", 2, 15),
         ("clvm", 2, 51),
         ("clvm_complete", 3, 2),
+        ("clvm_variational", 2, 51),
+        ("clvm_vae", 3, 2),
         ("nri", 3, 2),
+        # Larger batches reach the forecaster.
+        ("nri", 2, 5),
         ("nri_paper", 3, 2),
     ],
 )

@@ -10,9 +10,7 @@ import yaml
 from lsm.errors import InputError, TrainingError
 from lsm.training.run_folder import RunFolder
 from lsm.training.task import Task
-from tests.support import assert_same_weights, checkpoint, contents, fit, history, springs
-
-KINDS = ["gppvae", "gppvae_published", "gppvae_livae", "clvm", "clvm_complete", "nri", "nri_paper"]
+from tests.support import KINDS, assert_same_weights, checkpoint, contents, fit, history, springs
 
 
 class Crash(Exception):

@@ -52,7 +52,10 @@ def test_recurrent_decoder_is_the_plain_loop_and_ends_on_its_own_output():
 
 
 def prepared(**options):
-    data, task = TrajectoryData(path=springs(objects=4)), PaperNRI(width=8, bfloat16=False, **options)
+    data, task = (
+        TrajectoryData(path=springs(objects=4)),
+        PaperNRI(width=8, encoder_width=8, use_bfloat16=False, **options),
+    )
     task.prepare(data, seed=0)
     return task, task.scaled(data.content.states[:3])
 
