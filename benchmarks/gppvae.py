@@ -4,7 +4,7 @@ from benchmarks import gppvae_data, harness
 
 CASES = {
     "mnist": lambda: ("gppvae/rotated_mnist", {}),
-    "mnist_short": lambda: ("gppvae/rotated_mnist", {"model.epochs": 25}),
+    "mnist_short": lambda: ("gppvae/rotated_mnist", {"model.epochs": 12}),
     "mnist_shortest": lambda: ("gppvae/rotated_mnist", {"model.epochs": 4}),
     "eth80": lambda: ("gppvae/default", gppvae_data.eth80()),
     "coil20": lambda: ("gppvae/default", gppvae_data.coil20()),

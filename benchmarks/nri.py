@@ -41,9 +41,9 @@ def measure(case, seed, run_dir):
         return harness.pick(harness.fit("nri/default", run_dir, seed, **options), *EDGES, *FORECASTS)
     system, objects, *directed = case.split("_")
     options = {"data.objects": int(objects), "data.seed": seed, "model.symmetric": not directed}
-    if directed:
-        # About the default's 2,500 steps for the edges, and none for a forecaster.
-        options |= {"model.epochs": 12 if objects == "5" else 5, "model.forecast_epochs": 0}
+    if directed or objects == "10":
+        # The edges are final before the forecaster starts, and no forecast is published for these.
+        options["model.forecast_steps"] = 0
     figures = harness.pick(harness.fit(f"nri/{system}", run_dir, seed, **options), *EDGES[:2], *FORECASTS)
     return figures | (published_errors(system, run_dir) if objects == "5" and not directed else {})
 

@@ -3,6 +3,8 @@ task: nri
 dataset: simulation
 model:
   symmetric: true
+  forecast_steps: 5000
 data:
   system: charged
+  simulations: 8000
   val_fraction: 0.025

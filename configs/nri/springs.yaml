@@ -3,8 +3,8 @@ task: nri
 dataset: simulation
 model:
   symmetric: true
-  epochs: 9
-  forecast_epochs: 2
+  edge_steps: 1500
+  forecast_steps: 400
 data:
   system: springs
   val_fraction: 0.025

@@ -16,6 +16,7 @@ from lsm.training.metrics import Means
 from lsm.training.task import Task
 
 DEFAULT_STEPS = 4000
+LOG_STD_RANGE = (-10, 2)
 CALIBRATION_VALUES = 2_000_000
 
 
@@ -29,14 +30,14 @@ class ViewTask(Task[Samples]):
     """Widths of the convolutions, each of which halves the image; [] for none."""
     hidden: list[Count] | None = None
     """Widths of the dense hidden layers."""
-    noise_std: Positive = 0.2
+    noise_std: Positive = 0.25
     """The standard deviation of the likelihood, as a share of the data's own."""
     learn_noise: bool = False
     """Learn that standard deviation, starting from noise_std."""
     epochs: Count | None = None
     """The length of training, over which the stages and the learning rate are laid out."""
-    learning_rate: Positive = 6e-3
-    """The peak learning rate of the networks."""
+    learning_rate: Positive | None = None
+    """The peak learning rate of the networks. By default 0.006, and less for deep or wide ones."""
 
     monitor = "mse"
     headline = ("train/loss", "val/mse")
@@ -63,6 +64,8 @@ class ViewTask(Task[Samples]):
             self.hidden = [] if self.channels else [128]
         if self.latent_dim is None:
             self.latent_dim = min(32, math.prod(shape))
+        if self.learning_rate is None:
+            self.learning_rate = 0.006 if sum(self.channels) <= 128 else 0.003
         if self.epochs is None:
             self.epochs = min(200, max(5, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
         self.schema["steps_per_epoch"] = data.steps_per_epoch()
@@ -100,7 +103,7 @@ class ViewTask(Task[Samples]):
             inputs = torch.cat([inputs, standardised.isnan().to(inputs.dtype)], dim=-1)
         mean, log_std = self.encoder.dense(self.conditioned(self.encoder.features(inputs), content)).chunk(2, dim=-1)
         # Latents that start out nearly free of noise are put to use sooner.
-        return mean.to(self.dtype), log_std.to(self.dtype) - 2
+        return mean.to(self.dtype), (log_std.to(self.dtype) - 2).clamp(*LOG_STD_RANGE)
 
     def conditioned(self, inputs: Tensor, content: Samples) -> Tensor:
         return inputs

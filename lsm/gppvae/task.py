@@ -15,7 +15,7 @@ from lsm.gppvae.kernels import Factor, FreeForm, KernelName, Nystrom
 from lsm.gppvae.objects import ObjectSums, fit_factors, fit_weights
 from lsm.options import Count, Fraction, Positive, Whole
 from lsm.training.batches import Batch
-from lsm.training.distributed import sum_in_place
+from lsm.training.distributed import sum_in_place, whole_batch
 from lsm.training.memory import require_memory
 from lsm.training.noise import RowNoise
 from lsm.training.splits import SPLITS
@@ -115,6 +115,7 @@ class GPPVAE(ViewTask):
         self.object_side.requires_grad_(not self.solves_objects)
         self.adopted: tuple[Tensor, Posterior] | None = None
         self.cache: Tensor | None = None  # The training rows' latent means and log deviations.
+        self.streamed: ObjectSums | None = None  # The default update's sums so far this epoch.
         self.accumulated: list[Tensor] = []  # The published update's gradients and terms so far this epoch.
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -124,7 +125,8 @@ class GPPVAE(ViewTask):
             {"params": networks, "base_lr": self.learning_rate},
             {"params": kernels, "base_lr": self.gp_learning_rate},
         ]
-        return torch.optim.Adam(groups, fused=True)
+        # A shorter memory lets the steps shrink in time when the gradients suddenly grow.
+        return torch.optim.Adam(groups, betas=(0.9, 0.999 if self.update_rule == "published" else 0.99), fused=True)
 
     def stage(self) -> str:
         assert self.vae_epochs is not None
@@ -158,7 +160,8 @@ class GPPVAE(ViewTask):
 
     def refresh(self, data: SampleData, solve_objects: bool = True) -> None:
         assert self.vae_epochs is not None
-        sums, noise = self.cache_latents(data), self.latent_noise()
+        sums, noise = self.streamed or self.cache_latents(data), self.latent_noise()
+        self.streamed = None
         factors, seen = self.object_factors(data, len(data.objects.names)), sums.seen()
         weights = fit_weights(sums, factors, noise)
         if self.solves_objects and solve_objects:
@@ -185,6 +188,7 @@ class GPPVAE(ViewTask):
     @torch.no_grad()
     def on_train_epoch_start(self) -> None:
         self.concluded.fill_(False)
+        self.streamed = self.streamed and ObjectSums(*(part.to(self.device) for part in self.streamed))
         if self.stage() != "vae" and self.progress.step == 0 and self.progress.batch == 0:
             self.refresh(self.data)
         if self.stage() != "vae" and self.update_rule == "published":
@@ -222,8 +226,11 @@ class GPPVAE(ViewTask):
         content, noise, alpha = batch.content, self.noise(batch), self.latent_noise()
         with torch.set_grad_enabled(stage == "joint"):
             mean, log_std = self.encode(content)
+        objects = self.object_side(content.object, content.object_features).rows
+        views = self.view_side(content.view, content.view_features).rows
+        self.stream(batch, views.detach(), mean.detach())
         with torch.autocast(self.device.type, enabled=False):
-            predicted, variance = prior.predict(self.trained.weights(), self.factor(content))
+            predicted, variance = prior.predict(self.trained.weights(), prior.kronecker_rows(objects, views))
         penalty = prior.bound(mean, predicted, variance, alpha).sum() + (2 * log_std).exp().sum() / (2 * alpha)
         terms = {"prior": penalty + self.trained.kl * len(mean) / self.schema["training_rows"]}
         if stage == "gp":
@@ -234,6 +241,15 @@ class GPPVAE(ViewTask):
             left_out = ((predicted - leverage * mean) / (1 - leverage)).detach()
             latents = left_out.where(noise.uniform("predictive", 1) < self.predictive_share, latents)
         return {"reconstruction": self.reconstruction(latents, content), **terms, "entropy": -entropy(log_std)}
+
+    def stream(self, batch: Batch[Samples], views: Tensor, latents: Tensor) -> None:
+        """Add a batch to the sums for the next refresh, which then needs no pass of its own.
+
+        Every process adds the whole batch, so that any of them can save the sums in mid-epoch.
+        """
+        if self.streamed is None:
+            self.streamed = ObjectSums.zeros(self.schema["object"]["count"], views.shape[1], latents.shape[1], latents)
+        self.streamed.add(*(whole_batch(part, batch.size) for part in (batch.content.object, views, latents)))
 
     def published_terms(self, batch: Batch[Samples], stage: str) -> dict[str, Tensor]:
         """Return the negative ELBO with the prior linearised, summed over the rows."""
@@ -265,17 +281,19 @@ class GPPVAE(ViewTask):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["accumulated"] = self.accumulated
+        checkpoint |= {"accumulated": self.accumulated, "streamed": self.streamed and list(self.streamed)}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.accumulated = checkpoint["accumulated"]
+        self.streamed = checkpoint["streamed"] and ObjectSums(*checkpoint["streamed"])
 
     # Prediction.
 
     def conclude(self, data: SampleData) -> None:
         if not self.trained.factors.any():
             # Training was stopped within its first epoch.
+            self.streamed = None
             self.refresh(data, solve_objects=False)
         super().conclude(data)
         sums, noise = self.sum_objects(data, *SPLITS), self.latent_noise()

@@ -25,7 +25,6 @@ from lsm.training.noise import RowNoise
 from lsm.training.soap import Soap
 from lsm.training.task import warm_then_decay
 
-DEFAULT_STEPS = 5000
 # Shares of the judge's training. At first every edge has the prior's mixture, so that messages learn the
 # average force. Type 0 stays silent for longer, which keeps one type from taking every edge. The
 # refinements come last: any earlier, they would explain away what edges should.
@@ -47,8 +46,12 @@ class NRI(EdgeTask):
     """Whether all sequences have one graph."""
     silent_first_type: bool | None = None
     """Whether type 0 never sends a message. By default it may learn one, unless the graph is shared."""
+    edge_steps: Count = 2500
+    """Without epochs: the judge trains for about this many steps."""
+    forecast_steps: Whole = 2500
+    """Without epochs: the forecaster then trains for about this many."""
     forecast_epochs: Whole | None = None
-    """How many of the epochs, at the end, train the forecaster. By default half."""
+    """How many of the epochs, at the end, train the forecaster. By default in the ratio of those steps."""
     prediction_steps: Count = 10
     """Steps that the forecaster runs on its own output in training."""
     width: Several = 48
@@ -68,12 +71,17 @@ class NRI(EdgeTask):
         assert data.batch_size is not None
         if self.silent_first_type is None:
             self.silent_first_type = self.shared_graph
+        affordable, per_epoch = STEP_SIZE // (data.edge_count() * data.batch_size), data.steps_per_epoch()
         if self.frames_per_step is None:
-            self.frames_per_step = min(24, max(12, STEP_SIZE // (data.edge_count() * data.batch_size)))
+            self.frames_per_step = min(24, max(12, affordable))
+        # A path's steps come one after another, so with few edges more of them cost little.
+        self.schema["path_frames"] = max(self.frames_per_step, min(48, affordable))
         if self.epochs is None:
-            self.epochs = max(2, math.ceil(DEFAULT_STEPS / data.steps_per_epoch()))
-        if self.forecast_epochs is None:
-            self.forecast_epochs = self.epochs // 2
+            if self.forecast_epochs is None:
+                self.forecast_epochs = math.ceil(self.forecast_steps / per_epoch)
+            self.epochs = math.ceil(self.edge_steps / per_epoch) + self.forecast_epochs
+        elif self.forecast_epochs is None:
+            self.forecast_epochs = self.epochs * self.forecast_steps // (self.edge_steps + self.forecast_steps)
         if self.forecast_epochs >= self.epochs:
             raise InputError(f"--model.forecast_epochs must be below --model.epochs, which is {self.epochs}.")
         self.schema |= {"steps_per_epoch": data.steps_per_epoch(), "horizon": forecast_starts(data)[0]}
@@ -219,11 +227,10 @@ class NRI(EdgeTask):
             self.forecaster_is_better.fill_(True)
 
     def path_terms(self, states: Tensor, noise: RowNoise, done: float) -> dict[str, Tensor]:
-        """Return the mean path losses, summed over sequences. The paths grow over the first half of the stage."""
-        assert self.frames_per_step is not None
+        """Return the mean path losses, summed over sequences. The paths grow over the stage's first quarter."""
         assert self.training_edges is not None
-        steps = max(1, min(self.prediction_steps, round(2 * done * self.prediction_steps), states.shape[1] - 2))
-        starts = random_starts(states, noise, max(1, self.frames_per_step // steps), steps)
+        steps = max(1, min(self.prediction_steps, round(4 * done * self.prediction_steps), states.shape[1] - 2))
+        starts = random_starts(states, noise, max(1, self.schema["path_frames"] // steps), steps)
         edges = self.training_edges[noise.rows % len(self.training_edges)].transpose(0, 1)[:, :, None]
         terms, graph = {}, self.graph(states.shape[2])
         for name, network, given in (("path", self.forecaster, edges), ("path_no_edges", self.edgeless, None)):

@@ -21,6 +21,17 @@ def sum_in_place(tensors: Sequence[Tensor]) -> None:
         tensor.copy_(total.view_as(tensor))
 
 
+def whole_batch(mine: Tensor, size: int) -> Tensor:
+    """Join the processes' slices, as `tensor_split` cut them, of a batch of `size` rows."""
+    rank, processes = rank_and_size()
+    if processes == 1:
+        return mine
+    whole = mine.new_zeros(size, *mine.shape[1:])
+    whole.tensor_split(processes)[rank].copy_(mine)
+    dist.all_reduce(whole)
+    return whole
+
+
 def largest(values: list[int], device: torch.device) -> list[int]:
     """Return each value's maximum over processes, so that all take the same decision."""
     if rank_and_size()[1] == 1:
