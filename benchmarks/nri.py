@@ -38,6 +38,9 @@ def published_errors(system, run_dir):
 def measure(case, seed, run_dir):
     if case not in SIMULATED + DIRECTED:
         options = (NEW_SYSTEMS | REAL_TRACKS)[case]()
+        if isinstance(options["data.path"], dict) and "edges" in options["data.path"]:
+            # These test the edges, which are final before the forecaster starts.
+            options["model.forecast_steps"] = 0
         return harness.pick(harness.fit("nri/default", run_dir, seed, **options), *EDGES, *FORECASTS)
     system, objects, *directed = case.split("_")
     options = {"data.objects": int(objects), "data.seed": seed, "model.symmetric": not directed}

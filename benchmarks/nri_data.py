@@ -123,7 +123,7 @@ NEW_SYSTEMS = {
     "twenty_objects": lambda: {
         "data.path": particles([spring], [0.8, 0.2], symmetric=False, objects=20, sequences=300)
     },
-    "ring_800": lambda: ring() | {"model.epochs": 6, "model.forecast_epochs": 1},
+    "ring_800": lambda: ring() | {"model.edge_steps": 500},
 }
 REAL_TRACKS = {
     "walks": lambda: {"data.path": walks()},

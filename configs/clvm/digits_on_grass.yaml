@@ -2,7 +2,7 @@
 task: clvm_vae
 dataset: digits_on_grass
 model:
-  target_dim: 16
+  target_dim: 32
 data:
   val_fraction: 0.05
 wandb:

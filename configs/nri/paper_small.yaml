@@ -2,6 +2,7 @@
 task: nri_paper
 dataset: simulation
 model:
+  symmetric: true
   width: 48
   encoder_width: 192
   learning_rate: 0.001

@@ -76,7 +76,7 @@ class ContrastiveVAE(NeuralTask):
     def settle_options(self, data: PairedData) -> None:
         super().settle_options(data)
         features, background = len(self.schema["mean"]), data.sketch(False)
-        if self.channels is None:
+        if self.channels is None or len(self.schema["shape"]) == 1:
             self.channels = networks.default_channels(self.schema["shape"])
         if self.hidden is None:
             self.hidden = [] if self.channels else [64, 64]

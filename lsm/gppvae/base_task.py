@@ -27,7 +27,7 @@ class ViewTask(Task[Samples]):
     latent_dim: Count | None = None
     """Size of a sample's latent vector. By default 32, or fewer for short vectors."""
     channels: list[Count] | None = None
-    """Widths of the convolutions, each of which halves the image; [] for none."""
+    """For images, the widths of the convolutions, each of which halves the image; [] for none."""
     hidden: list[Count] | None = None
     """Widths of the dense hidden layers."""
     noise_std: Positive = 0.25
@@ -58,7 +58,7 @@ class ViewTask(Task[Samples]):
 
     def settle_options(self, data: SampleData) -> None:
         shape = self.schema["shape"]
-        if self.channels is None:
+        if self.channels is None or len(shape) == 1:
             self.channels = networks.default_channels(shape)
         if self.hidden is None:
             self.hidden = [] if self.channels else [128]

@@ -144,3 +144,24 @@ def test_the_transformer_works_in_a_pipeline():
 
     assert embedded.shape == (len(rows), 1)
     assert clusters_match(embedded[: len(target)], target["kind"]) == 1
+
+
+def test_a_stronger_group_lasso_selects_fewer_features():
+    target, background = planted(rows=200, features=20, carriers=8)
+
+    tables = (
+        contrast(target, background, sparsity="group_lasso", sparsity_strength=strength).ranked_features()
+        for strength in (1, 20)
+    )
+
+    assert next(tables)["selected"].sum() > next(tables)["selected"].sum()
+
+
+def test_images_come_back_as_images_through_the_chosen_convolutions():
+    target, background = np.random.default_rng(0).normal(size=(2, 40, 9, 7, 3))
+
+    fitted = train("clvm/cvae", target=target, background=background, channels=[5], epochs=1)
+
+    assert fitted.denoise().shape == target.shape
+    assert fitted.task.encoder.convolutions[0][0].out_channels == 5
+    assert "parts" in fitted.plots()
