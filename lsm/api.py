@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lsm import presets
-from lsm.errors import InputError, suggest
+from lsm.errors import InputError, Interrupted, suggest
 
 
 def train(preset: str | Path, **options: Any) -> Any:
@@ -47,7 +47,11 @@ def train(preset: str | Path, **options: Any) -> Any:
         if run.trainer.world_size > 1:
             # Lightning would start the caller's whole script again in each process.
             raise InputError("lsm.train uses one device. For several, run python -m lsm.fit, then lsm.load.")
-        return run.fit(publish)
+        try:
+            return run.fit(publish)
+        except Interrupted as interruption:
+            # A caller's `except Exception` must not swallow it.
+            raise KeyboardInterrupt(str(interruption) if named["run_dir"] != scratch else "") from None
 
 
 def load(run_dir_or_checkpoint: str | Path, device: str = "cpu") -> Any:

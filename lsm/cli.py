@@ -111,7 +111,9 @@ def predict(arguments: list[str]) -> None:
     output = Path(request.pop("output"))
     if (output.parent / "checkpoints").is_dir() and output.name == "results":
         raise InputError(f"{output} holds a run's own results. Choose another --output.")
-    paths = fitted.write(output, fitted.read(**data), **request)
+    loaded = fitted.read(**data)
+    print(*loaded.notes, sep="\n", end="\n" * bool(loaded.notes))
+    paths = fitted.write(output, loaded, **request)
     names = dict.fromkeys(path.relative_to(output).parts[0] for path in paths)
     print(f"Wrote {', '.join(names)} in {output}")
 

@@ -3,8 +3,6 @@
 import contextlib
 import json
 import logging
-import shlex
-import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -51,6 +49,7 @@ class Run:
         self.task = cli.classes.task(**self.config["model"])
         self.data = cli.classes.data(**{**self.config["data"], **(in_memory or {})})
 
+        self.last_written = self._last_written()
         self.start = self._starting_checkpoint(ckpt_path)
         self.previous = read_checkpoint(self.start) if self.start else None
         self.continues_folder = self.start is not None and self._holds(self.start)
@@ -65,6 +64,9 @@ class Run:
         self._settle_config()
         if self.previous:
             self._check_same_run(self.previous, trainers.precision(trainer_options))
+
+    def _last_written(self) -> int | None:
+        return self.folder.last.stat().st_mtime_ns if self.folder.last.exists() else None
 
     def _holds(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == self.folder.last.resolve().parent
@@ -124,6 +126,8 @@ class Run:
         if self.dry_run:
             return None
         with self.folder.locked():
+            if self._last_written() != self.last_written:
+                raise InputError(f"Another job wrote to {self.folder.path} while this one started. Start it again.")
             self._open_folder()
             exit_code = 1
             try:
@@ -203,12 +207,6 @@ class Run:
 
         log.info("\n".join(finding.text for finding in findings))
         if not progress["finished"]:
-            log.info(
-                f"To go on: {Path(sys.executable).name} -m lsm.fit --resume {shlex.quote(str(folder.path))}"
-                + "".join(
-                    f" --trainer.{name} -1"
-                    for name in ("max_epochs", "max_steps")
-                    if (self.config["trainer"][name] or -1) > 0
-                )
-            )
+            limits = [name for name in ("max_epochs", "max_steps") if (self.config["trainer"][name] or -1) > 0]
+            log.info(f"To go on: {folder.resume_command()}" + "".join(f" --trainer.{name} -1" for name in limits))
         log.info(f"Report: {folder.report}")

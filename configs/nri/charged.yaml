@@ -8,3 +8,5 @@ data:
   system: charged
   simulations: 8000
   val_fraction: 0.025
+wandb:
+  log_samples: true

@@ -6,3 +6,5 @@ model:
 data:
   system: kuramoto
   val_fraction: 0.025
+wandb:
+  log_samples: true

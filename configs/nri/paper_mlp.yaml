@@ -11,3 +11,5 @@ data:
   test_fraction: 0.142857
   batch_size: 128
   epoch_steps: 1
+wandb:
+  log_samples: true

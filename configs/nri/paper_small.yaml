@@ -14,3 +14,5 @@ data:
   val_fraction: 0.01
   test_fraction: 0.03
   batch_size: 64
+wandb:
+  log_samples: true

@@ -8,3 +8,5 @@ model:
 data:
   system: springs
   val_fraction: 0.025
+wandb:
+  log_samples: true

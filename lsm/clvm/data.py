@@ -51,7 +51,6 @@ class PairedData(Data[Rows]):
     def arrange(self, sets: list[RowSet], fitted: Schema | None) -> None:
         """`sets` holds the target and, unless this is new data, the background."""
         self.sets = sets
-        self.notes: list[str] = []
         self.em_rows: Rows | None = None
         sizes = [len(rows) for rows in sets]
         shape = tuple(fitted["input_shape"]) if fitted else sets[0].shape

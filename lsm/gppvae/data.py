@@ -51,7 +51,7 @@ class SampleData(Data[Samples]):
 
     def arrange(self, found: list[Observations], fitted: Schema | None, tables: dict[str, Any], periods: Any) -> None:
         """Index the rows of all of `found`, of which those with samples come first."""
-        self.found = found
+        self.found, self.notes = found, [note for part in found for note in part.notes]
         self.schema = dict(fitted) if fitted else self._describe_sides(found[0], tables, periods)
         self.objects = self._side("object", found, tables)
         self.views = self._side("view", found, tables)
@@ -192,7 +192,7 @@ class SampleData(Data[Samples]):
             f"views with {kinds['view']} features"
             + (f" of period {listing(f'{p:g}' for p in periods)}." if periods else "."),
             self.describe_split("samples") + f" {context:,} more are context for held-out objects." * bool(context),
-            *main.notes,
+            *self.notes,
         ]
 
 

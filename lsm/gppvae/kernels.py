@@ -1,7 +1,7 @@
 """Kernels over objects or over views, each as a low-rank factor."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ KernelName = Literal["linear", "rbf", "matern"]
 
 # Relative to the diagonal. Long length scales make the inducing points' kernel singular even in float64.
 JITTER = 1e-6
+# Dimensions of learned features under a non-linear kernel.
+LEARNED_DIMS = 4
 
 
 class Factor(NamedTuple):
@@ -82,3 +84,21 @@ def spread_out(points: Tensor, count: int) -> Tensor:
         to_latest = (points - chosen[-1]).square().sum(-1)
         distance = to_latest if len(chosen) == 1 else distance.minimum(to_latest)
     return torch.stack(chosen)
+
+
+def most_rank(side: dict[str, Any], kernel: str) -> int:
+    """Return the rank beyond which a side's factor gains nothing."""
+    if not side["observed"]:
+        return side["count"]
+    inducing = side["inducing"]
+    return min(len(inducing), inducing.shape[1] + 1) if kernel == "linear" else len(inducing)
+
+
+def make_side(side: dict[str, Any], kernel: Any, rank: int | None) -> FreeForm | Nystrom:
+    assert rank is not None
+    kernel = {"periodic": "rbf", "free": "linear"}.get(kernel, kernel)
+    if side["observed"]:
+        return Nystrom(kernel, side["inducing"][:rank], side["observed"]["columns"])
+    if kernel == "linear":
+        return FreeForm(side["count"], rank)
+    return Nystrom(kernel, torch.randn(rank, LEARNED_DIMS), [0] * LEARNED_DIMS, learned=side["count"])

@@ -6,7 +6,7 @@ A row of V is the Kronecker product of an object's factor x and a view's factor 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lsm.gppvae.prior import Weights, posterior_weights
 
@@ -66,3 +66,23 @@ def fit_factors(sums: ObjectSums, weights: Weights, noise: Tensor, known: Tensor
         target = view_projection.flatten(1).double() @ mean.view(object_rank, -1).T + precision @ centre
         factors.append(torch.cholesky_solve(target[..., None], torch.linalg.cholesky_ex(system).L)[..., 0])
     return torch.cat(factors)
+
+
+class Posterior(nn.Module):
+    """All that a prediction needs: each object's factor, and the posterior of the weights."""
+
+    def __init__(self, objects: int, object_rank: int, view_rank: int, latents: int) -> None:
+        super().__init__()
+        rank = object_rank * view_rank
+        self.factors = nn.Buffer(torch.zeros(objects, object_rank))
+        self.mean, self.covariance = nn.Buffer(torch.zeros(rank, latents)), nn.Buffer(torch.zeros(rank, rank))
+        self.log_det, self.kl = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+
+    def weights(self) -> Weights:
+        return Weights(self.mean, self.covariance, self.log_det)
+
+    def store(self, factors: Tensor, weights: Weights) -> None:
+        for buffer, value in zip(
+            (self.factors, *self.weights(), self.kl), (factors, *weights, weights.kl()), strict=True
+        ):
+            buffer.copy_(value)

@@ -11,8 +11,8 @@ from lsm.errors import InputError
 from lsm.gppvae import prior
 from lsm.gppvae.base_task import ViewTask, entropy
 from lsm.gppvae.data import SampleData, Samples
-from lsm.gppvae.kernels import Factor, FreeForm, KernelName, Nystrom
-from lsm.gppvae.objects import ObjectSums, fit_factors, fit_weights
+from lsm.gppvae.kernels import Factor, FreeForm, KernelName, make_side, most_rank
+from lsm.gppvae.objects import ObjectSums, Posterior, fit_factors, fit_weights
 from lsm.options import Count, Fraction, Positive, Whole
 from lsm.training.batches import Batch
 from lsm.training.distributed import sum_in_place, whole_batch
@@ -24,31 +24,9 @@ from lsm.training.task import warm_then_decay
 # The default ranks multiply to about this at most. The cost of the prior grows with its cube.
 RANK_BUDGET = 2048
 MIN_LATENT_NOISE = 1e-4
-# Dimensions of learned features under a non-linear kernel.
-LEARNED_DIMS = 4
 FIRST_SWEEPS = 5
 # Pairs of opposite draws of the latents that show where a prediction is unsure.
 DRAWS = 8
-
-
-class Posterior(nn.Module):
-    """All that a prediction needs: each object's factor, and the posterior of the weights."""
-
-    def __init__(self, objects: int, object_rank: int, view_rank: int, latents: int) -> None:
-        super().__init__()
-        rank = object_rank * view_rank
-        self.factors = nn.Buffer(torch.zeros(objects, object_rank))
-        self.mean, self.covariance = nn.Buffer(torch.zeros(rank, latents)), nn.Buffer(torch.zeros(rank, rank))
-        self.log_det, self.kl = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
-
-    def weights(self) -> prior.Weights:
-        return prior.Weights(self.mean, self.covariance, self.log_det)
-
-    def store(self, factors: Tensor, weights: prior.Weights) -> None:
-        for buffer, value in zip(
-            (self.factors, *self.weights(), self.kl), (factors, *weights, weights.kl()), strict=True
-        ):
-            buffer.copy_(value)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -88,9 +66,9 @@ class GPPVAE(ViewTask):
             raise InputError("--model.view_kernel periodic needs numeric views and --data.view_period.")
         if self.view_kernel == "free" and views["observed"]:
             raise InputError("--model.view_kernel free needs learned views. Add --data.learn_view_features true.")
-        self.view_rank = min(self.view_rank or (24 if one_column else 48), _most_rank(views, self.view_kernel))
+        self.view_rank = min(self.view_rank or (24 if one_column else 48), most_rank(views, self.view_kernel))
         self.object_rank = min(
-            self.object_rank or min(48, RANK_BUDGET // self.view_rank), _most_rank(objects, self.object_kernel)
+            self.object_rank or min(48, RANK_BUDGET // self.view_rank), most_rank(objects, self.object_kernel)
         )
         if self.vae_epochs is None:
             self.vae_epochs = math.ceil(self.planned_epochs() / 10)
@@ -103,8 +81,8 @@ class GPPVAE(ViewTask):
     def build(self) -> None:
         super().build()
         assert self.latent_dim is not None
-        self.object_side = _side(self.schema["object"], self.object_kernel, self.object_rank)
-        self.view_side = _side(self.schema["view"], self.view_kernel, self.view_rank)
+        self.object_side = make_side(self.schema["object"], self.object_kernel, self.object_rank)
+        self.view_side = make_side(self.schema["view"], self.view_kernel, self.view_rank)
         self.log_latent_noise = nn.Parameter(torch.tensor(math.log(0.3)))
         sizes = self.schema["object"]["count"], self.object_side.rank, self.view_side.rank, self.latent_dim
         # One from the training rows, for every held-out figure, and one from all rows, for queries.
@@ -347,20 +325,3 @@ class GPPVAE(ViewTask):
         assert self.adopted is not None
         views = torch.arange(len(data.views.names), device=self.device)
         return {"object": self.adopted[0], "view": self.view_side(views, data.views.features.to(self.log_noise)).rows}
-
-
-def _most_rank(side: dict[str, Any], kernel: str) -> int:
-    if not side["observed"]:
-        return side["count"]
-    inducing = side["inducing"]
-    return min(len(inducing), inducing.shape[1] + 1) if kernel == "linear" else len(inducing)
-
-
-def _side(side: dict[str, Any], kernel: Any, rank: int | None) -> FreeForm | Nystrom:
-    assert rank is not None
-    kernel = {"periodic": "rbf", "free": "linear"}.get(kernel, kernel)
-    if side["observed"]:
-        return Nystrom(kernel, side["inducing"][:rank], side["observed"]["columns"])
-    if kernel == "linear":
-        return FreeForm(side["count"], rank)
-    return Nystrom(kernel, torch.randn(rank, LEARNED_DIMS), [0] * LEARNED_DIMS, learned=side["count"])

@@ -46,7 +46,7 @@ class WindowData(Data[Tracks]):
         self, source: Recordings, spans: windows.Spans, fitted: Schema | None, positions: list[int] | None
     ) -> None:
         """Set the content, and for a new model the schema."""
-        self.source = source
+        self.source, self.notes = source, [f"Columns left out: {listing(source.left_out)}."] * bool(source.left_out)
         # Subtracted in float64, so that map coordinates keep their digits in float32.
         origin = np.array(fitted["origin"]) if fitted else _origin(source.values)
         self.spans, states, self.roster = windows.gather(source, spans, origin)
@@ -132,9 +132,9 @@ class WindowData(Data[Tracks]):
             f"{self.edge_count():,} possible edges. Objects are absent from "
             f"{states.isnan().any(-1).float().mean():.1%} of their frames.",
             self.describe_split("windows"),
-            f"Training needs about {self.memory / 1e9:.1f} GB beside the data.",
+            f"Training needs about {self.memory / 1e6:,.0f} MB beside the data.",
         ]
-        return lines + [f"Columns left out: {listing(source.left_out)}."] * bool(source.left_out)
+        return lines + self.notes
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -28,7 +28,7 @@ class Spans(NamedTuple):
 
 def default_window(lengths: NDArray) -> int:
     """Return 0, for whole sequences, unless they are few or very long."""
-    if len(lengths) >= FEW_SEQUENCES:
+    if len(lengths) >= FEW_SEQUENCES or (len(lengths) >= 3 and lengths.max() < 2 * USUAL_WINDOW):
         return 0 if lengths.max() <= LONGEST_WHOLE_SEQUENCE else USUAL_WINDOW
     return int(np.clip(lengths.max() // 5, SHORTEST_WINDOW, USUAL_WINDOW))
 

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import shlex
 import signal
 import threading
 import time
@@ -116,7 +115,7 @@ class Checkpointer(Checkpoint):
             raise Interrupted(
                 signal_number,
                 f"Stopped by {signal.Signals(signal_number).name} and saved. To go on, run:\n"
-                f"  python -m lsm.fit --resume {shlex.quote(str(self.folder.path))}",
+                f"  {self.folder.resume_command()}",
             )
 
     def _save_last(self, trainer: pl.Trainer, task: Any) -> None:

@@ -48,6 +48,7 @@ class Data(pl.LightningDataModule, Generic[Content]):
         options.check_ranges(self, "data")
         self.schema: Schema = {}
         self.fingerprint = ""
+        self.notes: list[str] = []  # What was left out of the input.
         self.content: Content
         self.split: NDArray[np.int64]
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
+import shlex
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,8 +21,8 @@ class RunFolder:
 
     @classmethod
     def unused(cls, name: str) -> "RunFolder":
-        paths = (Path("runs") / f"{name}-{number}" for number in itertools.count(1))
-        return cls(next(path for path in paths if not path.exists()))
+        # Jobs that start together, as in a sweep, must not choose the same one.
+        return cls(Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M')}-{uuid.uuid4().hex[:4]}")
 
     @property
     def config(self) -> Path:
@@ -53,6 +55,9 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    def resume_command(self) -> str:
+        return f"python -m lsm.fit --resume {shlex.quote(str(self.path))}"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ import yaml
 import lsm
 from lsm import cli, presets
 from lsm.errors import InputError
+from lsm.parser import FitCLI, Request
 from tests.support import ROOT, command, fit, train
 
 RUN_FILES = [
@@ -180,3 +181,35 @@ def test_python_takes_arrays_and_leaves_no_trace():
     assert list(Path().iterdir()) == []
     with pytest.raises(InputError, match="Did you mean 'shared_dim'"):
         train("clvm/gaussian", shared_dims=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("pattern", "{object}_{view}.png"),
+        ("path", "run [2]: a.csv"),
+        ("decimal", ","),
+        ("separator", "|"),
+        ("id_column", "007"),
+    ],
+)
+def test_text_that_looks_like_yaml_stays_text(name, value):
+    parsed = FitCLI(Request(["--config", "gppvae/default", f"--data.{name}", value]))
+
+    assert parsed.plain_config()["data"][name] == value
+
+
+def test_lightnings_own_trainer_and_loading_work(cases):
+    import pytorch_lightning as pl
+
+    from lsm.gppvae.data import ViewData
+    from lsm.gppvae.task import GPPVAE
+
+    data, task = ViewData(path=cases["gppvae"][3]), GPPVAE(epochs=2, latent_dim=3)
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=5, enable_progress_bar=False, logger=False)
+
+    trainer.fit(task, datamodule=data)
+
+    loaded = GPPVAE.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert loaded.progress.finished
+    assert trainer.test(loaded, datamodule=data, verbose=False) == trainer.test(task, datamodule=data, verbose=False)
