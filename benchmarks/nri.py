@@ -13,7 +13,7 @@ from lsm.nri.simulators import simulate
 SIMULATED = [f"{system}_{objects}" for objects in (5, 10) for system in ("springs", "charged", "kuramoto")]
 DIRECTED = [f"{case}_directed" for case in SIMULATED]
 FORECASTS = ("forecast_mse", "forecast_mse_no_edges", "forecast_mse_constant_velocity", "forecast_coverage_90")
-EDGES = ("edge_accuracy", "edge_calibration_error", "edge_auroc", "edge_auroc_linear")
+EDGES = ("edge_accuracy", "edge_calibration_error", "edge_stability", "edge_auroc", "edge_auroc_linear")
 
 
 @functools.cache

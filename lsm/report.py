@@ -33,14 +33,15 @@ def completion(progress: dict[str, Any], planned_epochs: int) -> Finding:
 
 def training_picture(history_path: Path, task: Task) -> Picture:
     history = pd.read_csv(history_path)
-    names = [name for name in task.headline if name in history] or ["epoch"]
-    figure, panels = new_figure(len(names), width=3.6, height=2.8)
-    for axes, name in zip(panels, names, strict=True):
-        for stage, rows in history.dropna(subset=name).groupby("stage", sort=False):
-            axes.plot(rows["step"], rows[name], ".-", markersize=3, linewidth=1, label=stage)
-        axes.set(xlabel="step", title=name)
-    if len(history):
-        panels[0].legend(frameon=False, fontsize=8)
+    names = [name for name in task.headline if name in history]
+    # Stages may have losses of quite different sizes, so each gets its own panels.
+    curves = [(name, *stage) for name in names for stage in history.dropna(subset=name).groupby("stage", sort=False)]
+    figure, panels = new_figure(max(1, len(curves)), width=min(3.4, 12 / max(1, len(curves))), height=2.5)
+    for axes, (name, stage, rows) in zip(panels, curves, strict=False):
+        axes.plot(rows["step"], rows[name], ".-", markersize=3, linewidth=1)
+        axes.set_title(f"{name}\n{stage}", fontsize=9)
+        axes.set_xlabel("step")
+        axes.tick_params(labelsize=8)
     return Picture("training", "The course of training, by stage.", figure)
 
 

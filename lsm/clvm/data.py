@@ -226,7 +226,7 @@ class PairedData(Data[Rows]):
         return [
             *sizes,
             f"{len(self.schema['mean']):,} features, with {self.gap_share:.1%} of values missing, in "
-            f"{self.megabytes:,.0f} MB.",
+            f"{self.megabytes:,.1f} MB.",
             *[f"Carried along and not fitted: {listing(carried)}."] * bool(carried),
             self.describe_split("rows"),
             *self.notes,

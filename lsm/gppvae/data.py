@@ -187,7 +187,7 @@ class SampleData(Data[Samples]):
         return [
             f"{main.table.name}: {len(self.split):,} samples of shape {tuple(schema['sample_shape'])}, with values "
             f"from {schema['range'][0]:.4g} to {schema['range'][1]:.4g}, "
-            f"in {self.content.samples.nbytes / 1e6:,.0f} MB.",
+            f"in {self.content.samples.nbytes / 1e6:,.1f} MB.",
             f"{len(self.objects.names):,} objects with {kinds['object']} features, and {len(self.views.names):,} "
             f"views with {kinds['view']} features"
             + (f" of period {listing(f'{p:g}' for p in periods)}." if periods else "."),

@@ -51,6 +51,10 @@ class EdgeTask(Task[Tracks]):
     def edge_probability(self, states: Tensor) -> Tensor:
         return self.assess(states)[0]
 
+    def infers_from_any_frames(self) -> bool:
+        """Say whether part of a window gives an estimate of its edges of its own."""
+        return False
+
     def forecast(self, past: Tensor, horizon: int, edges: Tensor) -> Tensor:
         """Return the `horizon` frames after `past`, given edge probabilities."""
         raise NotImplementedError

@@ -14,8 +14,10 @@ from lsm.nri import plots
 from lsm.nri.base_task import EdgeTask, forecast_starts
 from lsm.nri.data import WindowData
 from lsm.nri.metrics import linear_influence
+from lsm.training.batches import Loader
 from lsm.training.memory import require_memory
 
+STABILITY_WINDOWS, LEAST_STABILITY = 100, 0.5
 RIVALS = {
     "no_edges": "the same model without edges",
     "constant_velocity": "constant velocity",
@@ -38,6 +40,7 @@ class FittedNRI(Fitted):
         "edge_calibration_error": "Mean gap between the confidence in an edge's type and its accuracy.",
         "edge_auroc": "Area under the ROC curve for directed edges against their absence.",
         "edge_auroc_linear": "Baseline: a linear autoregression of order 1.",
+        "edge_stability": "How far the two halves of a held-out window agree on its edges: 0 by chance, 1 at best.",
         "commonest_type_share": "Share of held-out edges that have the commonest inferred type.",
     }
 
@@ -138,6 +141,7 @@ class FittedNRI(Fitted):
         if not met.any():
             return figures
         figures["commonest_type_share"] = float(np.bincount(probability.argmax(-1)[met]).max() / met.sum())
+        figures |= self._stability(data)
         truth = data.fetch(rows).edges
         if truth is not None and self.task.silent_first_type:
             from sklearn.metrics import roc_auc_score
@@ -153,6 +157,21 @@ class FittedNRI(Fitted):
                         roc_auc_score(linked, np.broadcast_to(influence, met.shape)[met])
                     )
         return figures
+
+    def _stability(self, data: WindowData) -> dict[str, float]:
+        """Return Cohen's kappa. A fit that explains each stretch by other edges is sure of them, and wrong."""
+        if not self.task.infers_from_any_frames():
+            return {}
+        types, halves = self.task.edge_types, []
+        rows = data.rows("test")[:STABILITY_WINDOWS]
+        for batch in self.task.batches(Loader(data.fetch, [rows], data.evaluation_batch_size())):
+            first, second = data.observed(batch.content.states).tensor_split(2, dim=1)
+            both = self.task.met(first) & self.task.met(second)
+            halves.append([self.task.edge_probability(half).argmax(-1)[both].cpu() for half in (first, second)])
+        early, late = (torch.cat(half) for half in zip(*halves, strict=True))
+        joint = torch.bincount(early * types + late, minlength=types**2).view(types, types) / len(early)
+        chance = joint.sum(0) @ joint.sum(1)
+        return {"edge_stability": float((joint.trace() - chance) / (1 - chance))}
 
     @torch.no_grad()
     def pictures(self, data: WindowData, files: Files) -> list[Picture]:
@@ -203,6 +222,10 @@ class FittedNRI(Fitted):
                 f"{accuracy:.2%} of held-out edges have the true type; the commonest type alone gives {majority:.2%}."
             )
             findings.append(Finding(accuracy > (1 + majority) / 2, text))
+        if (stability := figures.get("edge_stability")) is not None:
+            text = f"The two halves of a window agree on its edges to {stability:.2f}, where chance is 0 and the most is 1."
+            text += " The graph changes within a window, or the edges are unreliable." * (stability < LEAST_STABILITY)
+            findings.append(Finding(stability >= LEAST_STABILITY, text))
         if "forecast_mse" not in figures:
             return [*findings, Finding(False, "No held-out track is long enough to check a forecast against.")]
         error, horizon = figures["forecast_mse"], figures["forecast_horizon"]

@@ -191,6 +191,9 @@ class NRI(EdgeTask):
         error = target - chosen_messages(prediction, choice[:, :, None], graph)
         return probability, negative_log_likelihood(error, prediction.log_scale), known
 
+    def infers_from_any_frames(self) -> bool:
+        return not self.shared_graph
+
     def edge_probability(self, states: Tensor) -> Tensor:
         if self.shared_graph:
             return self.log_prior(states.shape[2]).exp()[:, None].expand(-1, len(states), -1)

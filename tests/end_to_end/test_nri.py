@@ -52,6 +52,14 @@ def test_new_data_with_more_objects_is_forecast_with_intervals(one_way):
     assert (np.load("out/edges.npz")["probability"].argmax(-1) == new["edges"]).mean() > 0.95
 
 
+def test_stability_tells_a_fixed_graph_from_one_that_changes_halfway(one_way):
+    fitted, states = lsm.load(one_way[0]), one_way[1]["states"]
+    spliced = np.concatenate([states[:40, :24], states[40:80, 24:48]], axis=1)
+
+    assert fitted.metrics["edge_stability"] > 0.9
+    assert abs(fitted.evaluate(path={"states": spliced})["edge_stability"]) < 0.2
+
+
 def test_intervals_hold_on_held_out_sequences(one_way):
     assert 0.8 < lsm.load(one_way[0]).metrics["forecast_coverage_90"] < 0.97
 
