@@ -17,7 +17,7 @@ from lsm.nri.metrics import linear_influence
 from lsm.training.batches import Loader
 from lsm.training.memory import require_memory
 
-STABILITY_WINDOWS, LEAST_STABILITY = 100, 0.5
+STABILITY_WINDOWS, LEAST_STABILITY = 100, 0.6
 RIVALS = {
     "no_edges": "the same model without edges",
     "constant_velocity": "constant velocity",
@@ -223,7 +223,7 @@ class FittedNRI(Fitted):
             )
             findings.append(Finding(accuracy > (1 + majority) / 2, text))
         if (stability := figures.get("edge_stability")) is not None:
-            text = f"The two halves of a window agree on its edges to {stability:.2f}, where chance is 0 and the most is 1."
+            text = f"A window's halves agree on its edges to {stability:.2f}, on a scale from chance, 0, to 1."
             text += " The graph changes within a window, or the edges are unreliable." * (stability < LEAST_STABILITY)
             findings.append(Finding(stability >= LEAST_STABILITY, text))
         if "forecast_mse" not in figures:

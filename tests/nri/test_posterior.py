@@ -92,13 +92,25 @@ def test_draws_follow_the_joint_posterior():
 
 @pytest.mark.parametrize("types", [2, 3])
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_blocks_recover_a_graph_with_too_many_combinations_to_list(types, symmetric):
+def test_propagation_recovers_a_graph_with_too_many_combinations_to_list(types, symmetric):
     graph = Graph(17)
     parts, truth = problem(graph, types, seed=3, strength=3.0, frames=30, symmetric=symmetric)
 
     posterior = infer(graph, parts, torch.zeros(types).double().log_softmax(0), symmetric, sweeps=4)
 
     assert torch.equal(posterior.log_probability[:, 0].argmax(-1), truth)
+
+
+@pytest.mark.parametrize("shares", [[0.7, 0.3], [0.5, 0.3, 0.2]])
+def test_propagation_is_close_to_brute_force(shares, monkeypatch):
+    monkeypatch.setattr("lsm.nri.posterior.MOST_COMBINATIONS", 1)
+    graph = Graph(6, torch.tensor([[sender, 0] for sender in range(1, 6)] + [[0, 1]]))
+    log_prior, (parts, _) = torch.tensor(shares).double().log(), problem(graph, len(shares), seed=4, frames=12)
+
+    found = infer(graph, parts, log_prior, sweeps=5).log_probability[:, 0].exp()
+
+    expected = marginals(*brute_force(graph, parts, log_prior, symmetric=False), len(shares))
+    assert (found - expected).abs().mean() < 0.25 * (log_prior.exp() - expected).abs().mean()
 
 
 def test_likelihood_is_scipys_multivariate_t():
