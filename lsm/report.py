@@ -35,7 +35,11 @@ def training_picture(history_path: Path, task: Task) -> Picture:
     history = pd.read_csv(history_path)
     names = [name for name in task.headline if name in history]
     # Stages may have losses of quite different sizes, so each gets its own panels.
-    curves = [(name, *stage) for name in names for stage in history.dropna(subset=name).groupby("stage", sort=False)]
+    curves = [
+        (name, stage, rows)
+        for name in names
+        for stage, rows in history.dropna(subset=name).groupby("stage", sort=False)
+    ]
     figure, panels = new_figure(max(1, len(curves)), width=min(3.4, 12 / max(1, len(curves))), height=2.5)
     for axes, (name, stage, rows) in zip(panels, curves, strict=False):
         axes.plot(rows["step"], rows[name], ".-", markersize=3, linewidth=1)

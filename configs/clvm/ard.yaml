@@ -1,4 +1,4 @@
-# The same, finding how many factors there are
+# Contrast, finding how many factors there are
 task: clvm
 model:
   ard: true

@@ -1,4 +1,4 @@
-# The same, unmoved by outliers, with a weight for each row
+# Contrast that outliers do not move, with a weight for each row
 task: clvm
 model:
   robust: true

@@ -1,4 +1,4 @@
-# The same, on the few features that matter, with intervals
+# Contrast on the few features that matter, with intervals
 task: clvm
 model:
   sparsity: horseshoe

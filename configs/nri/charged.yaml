@@ -1,4 +1,4 @@
-# Example: simulated charged
+# Example: simulated charged particles
 task: nri
 dataset: simulation
 model:

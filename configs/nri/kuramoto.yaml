@@ -1,4 +1,4 @@
-# Example: simulated kuramoto
+# Example: simulated Kuramoto oscillators
 task: nri
 dataset: simulation
 model:

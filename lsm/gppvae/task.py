@@ -99,7 +99,7 @@ class GPPVAE(ViewTask):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         networks = [*self.encoder.parameters(), *self.decoder.parameters(), self.log_noise]
         kernels = [*self.object_side.parameters(), *self.view_side.parameters(), self.log_latent_noise]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": networks, "base_lr": self.learning_rate},
             {"params": kernels, "base_lr": self.gp_learning_rate},
         ]
