@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/python -m lsm.fit --config nri/springs
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from lsm.clvm import linear, sources
@@ -50,7 +51,7 @@ class PairedData(Data[Rows]):
 
     def arrange(self, sets: list[RowSet], fitted: Schema | None) -> None:
         """`sets` holds the target and, unless this is new data, the background."""
-        self.sets = sets
+        self.sets, self.sparse_input = sets, sparse.issparse(sets[0].values)
         self.em_rows: Rows | None = None
         sizes = [len(rows) for rows in sets]
         shape = tuple(fitted["input_shape"]) if fitted else sets[0].shape

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from scipy import sparse
 
 from lsm.clvm import plots, significance
 from lsm.clvm.base_task import ContrastTask
@@ -92,7 +91,7 @@ class FittedCLVM(Fitted):
             dense: For sparse input, also write imputed_target and target_only, which are dense.
         """
         features = {"ranked_features.csv": self.ranked_features(), "loadings.csv": self.loadings()}
-        return features | self._row_results(data, with_values=dense or not sparse.issparse(data.sets[0].values))
+        return features | self._row_results(data, with_values=dense or not data.sparse_input)
 
     @torch.no_grad()
     def _row_results(self, data: Any, with_values: bool) -> Files:

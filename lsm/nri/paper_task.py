@@ -123,7 +123,12 @@ class PaperNRI(EdgeTask):
         gumbel = self.noise(batch).gumbel("edges", len(graph), self.edge_types).transpose(0, 1)
         edges = ((logits + graph.tied(gumbel, self.symmetric)) / self.temperature).softmax(-1)
         terms = {name: term.sum() / batch.size for name, term in self.losses(scaled, logits, edges).items()}
-        self.update(self.backpropagate(terms), 0.5 ** (self.progress.epoch // self.halving_epochs))
+        totals = self.backpropagate(terms)
+        if 2 * self.progress.step <= self.balancing_steps > 0:
+            # These shift all edges alike, so their gradient is rounding error, which Adam would magnify.
+            for name in ("0.norm.bias", "1.bias"):
+                self.edge_encoder.logits.get_parameter(name).grad = None
+        self.update(totals, 0.5 ** (self.progress.epoch // self.halving_epochs))
 
     def discrete(self, logits: Tensor) -> Tensor:
         return one_hot(logits.argmax(-1), self.edge_types).to(logits.dtype)

@@ -5,6 +5,8 @@ import logging
 import queue
 import shlex
 import threading
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -103,7 +105,7 @@ class WandbTracker(Logger):
         user = wandb.setup().settings
         mode = user.mode if self.options.mode == "auto" else self.options.mode
 
-        def init(mode: Any) -> Any:
+        def init(mode: Any, run_id: str) -> Any:
             return wandb.init(
                 id=run_id,
                 resume="allow" if mode == "online" else None,
@@ -120,18 +122,29 @@ class WandbTracker(Logger):
             )
 
         if mode == "disabled":
-            return init(mode)
+            return init(mode, run_id)
         if mode == "online" and wbauth.authenticate_session(host=user.base_url, source="lsm", prompt=False):
-            try:
-                run = init("online")
-            except wandb.Error as error:
-                log.warning(f"W&B cannot be reached, so this run is logged offline: {error}")
-                # The client's service holds on to the id of a start that failed.
-                wandb.setup().ensure_service().inform_finish(run_id)
+            if not _answers(user.base_url):
+                log.warning(f"W&B cannot be reached at {user.base_url}, so this run is logged offline.")
             else:
-                log.info(f"W&B: {run.url}")
-                return run
-        run = init("offline")
+                try:
+                    run = init("online", run_id)
+                except wandb.Error as error:
+                    log.warning(f"W&B refused this run, so it is logged offline: {error}")
+                    # The client's service holds on to the id of a start that failed.
+                    run_id += "-offline"
+                else:
+                    log.info(f"W&B: {run.url}")
+                    return run
+        run = init("offline", run_id)
         offline_runs = f"{shlex.quote(str(folder / 'wandb'))}/offline-run-*"
         self.location = f"W&B was offline. To upload this run: wandb sync {offline_runs}"
         return run
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=CONNECT_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError)
+    return True

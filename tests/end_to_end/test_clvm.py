@@ -82,7 +82,7 @@ def test_data_comes_back_in_its_own_units():
     for frame in (target, background):
         frame[features] = frame[features] * scale + offset
 
-    fitted = contrast(target, background)
+    fitted = contrast(target, background, target_dim=1)
 
     imputed, gaps = fitted.impute()[features], target[features].isna()
     pd.testing.assert_frame_equal(imputed.mask(gaps), target[features], check_exact=True)

@@ -169,7 +169,7 @@ def test_a_nan_stops_the_run_names_the_term_and_keeps_the_last_good_state(cases,
 @pytest.mark.parametrize("kind", ["gppvae", "clvm", "nri"])
 def test_logged_terms_add_up_to_the_loss_and_figures_are_flat(kind, cases):
     fit(*cases[kind], "--run_dir", "run")
-    logged = history("run").filter(like="train/").drop(columns="train/learning_rate", errors="ignore").dropna()
+    logged = history("run").filter(like="train/").drop(columns="train/learning_rate", errors="ignore").dropna(how="all")
 
     np.testing.assert_allclose(logged.drop(columns="train/loss").sum(axis=1), logged["train/loss"], rtol=1e-5)
     assert len(logged) >= 6

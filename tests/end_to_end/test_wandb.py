@@ -1,7 +1,9 @@
+import http.server
 import json
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pandas as pd
@@ -74,7 +76,7 @@ def test_samples_are_sent_only_on_request(kind, asked, expected, cases):
     assert pictures("run") == expected
 
 
-def test_with_a_key_it_goes_online_and_a_silent_server_does_not_hold_up_training(cases, monkeypatch):
+def test_with_a_key_it_tries_the_server_and_a_silent_one_does_not_hold_up_training(cases, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(1)
@@ -88,6 +90,25 @@ def test_with_a_key_it_goes_online_and_a_silent_server_does_not_hold_up_training
     assert output.index("Report:") < output.index("W&B cannot be reached")
     assert read_back("run")[-1]["history"]
     assert not [path for path, content in contents("run").items() if KEY.encode() in content]
+
+
+def test_a_server_that_rejects_the_key_leaves_an_offline_run(cases, monkeypatch):
+    class Unauthorised(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(401)
+
+        do_POST = do_GET
+
+    monkeypatch.delenv("WANDB_MODE")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unauthorised) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        account = {"WANDB_API_KEY": KEY, "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}"}
+
+        output, _ = command("lsm.fit", *cases["clvm"], *CPU, "--run_dir", "run", **account)
+
+        server.shutdown()
+    assert "W&B refused this run" in output
+    assert read_back("run")[-1]["history"]
 
 
 def test_a_client_that_fails_midway_is_reported_and_ignored(monkeypatch, caplog):
