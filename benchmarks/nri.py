@@ -47,6 +47,9 @@ def measure(case, seed, run_dir):
     if directed or objects == "10":
         # The edges are final before the forecaster starts, and no forecast is published for these.
         options["model.forecast_steps"] = 0
+    elif system == "charged":
+        # The preset ends within five minutes, and this target allows ten.
+        options["model.forecast_steps"] = 5000
     figures = harness.pick(harness.fit(f"nri/{system}", run_dir, seed, **options), *EDGES[:2], *FORECASTS)
     return figures | (published_errors(system, run_dir) if objects == "5" and not directed else {})
 

@@ -3,7 +3,7 @@ task: nri
 dataset: simulation
 model:
   symmetric: true
-  forecast_steps: 5000
+  forecast_steps: 3000
 data:
   system: charged
   simulations: 8000
