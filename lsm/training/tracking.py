@@ -110,7 +110,7 @@ class WandbTracker(Logger):
                 id=run_id,
                 resume="allow" if mode == "online" else None,
                 mode=mode,
-                dir=folder,
+                dir=folder.absolute(),  # The client's service may have been started in another directory.
                 project=self.options.project or user.project or "lsm",
                 entity=self.options.entity,
                 name=self.options.name or user.run_name or folder.resolve().name,
