@@ -6,8 +6,8 @@ model:
   width: 48
   encoder_width: 192
   learning_rate: 0.001
-  epochs: 14
-  halving_epochs: 4
+  epochs: 30
+  halving_epochs: 8
 data:
   system: springs
   simulations: 50000

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lsm.clvm.data import PairedData, Rows
+from lsm.clvm.data import PairedData
+from lsm.clvm.rows import Rows
 from lsm.options import Count
 from lsm.training.task import Task
 

@@ -7,7 +7,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from lsm.clvm.data import ContrastData, Rows
+from lsm.clvm.data import ContrastData
+from lsm.clvm.rows import Rows
 from lsm.clvm.sources import RowSet
 from lsm.errors import InputError
 from lsm.options import Count, Fraction

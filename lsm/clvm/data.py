@@ -1,40 +1,29 @@
 """The DataModule for a target and a background."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from lsm.clvm import linear, sources
+from lsm.clvm import scales, sources
+from lsm.clvm.rows import RowPool, Rows
 from lsm.clvm.sources import RowSet
 from lsm.clvm.start import Sketch
 from lsm.errors import InputError, listing
 from lsm.options import Fraction, Source
-from lsm.training.batches import Loader
 from lsm.training.data import Data, Schema, TableOptions, fingerprint
 from lsm.training.memory import require_memory
-from lsm.training.noise import seeded_generator
 from lsm.training.splits import TRAIN, split_groups
 
-# Values that are handled at once.
-CHUNK_VALUES = 1_000_000
-SKETCH_VALUES = 10_000_000
+EVALUATION_VALUES = 1_000_000
 FEWEST_ROWS = 4
-
-
-class Rows(NamedTuple):
-    """Target and background rows together. A training batch has the two in the proportion of the whole."""
-
-    values: Tensor  # (rows, features), standardised; NaN marks a gap
-    is_target: Tensor
-    held_out: Tensor
-    level: Tensor  # 1, but for the rows of `linear.summarise`
+# With this many complete rows a feature, a summary of them is worth making.
+SUMMARY_ROWS = 8
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -52,7 +41,7 @@ class PairedData(Data[Rows]):
     def arrange(self, sets: list[RowSet], fitted: Schema | None) -> None:
         """`sets` holds the target and, unless this is new data, the background."""
         self.sets, self.sparse_input = sets, sparse.issparse(sets[0].values)
-        self.em_rows: Rows | None = None
+        self._summary: RowPool | None = None
         sizes = [len(rows) for rows in sets]
         shape = tuple(fitted["input_shape"]) if fitted else sets[0].shape
         for rows in sets:
@@ -78,20 +67,18 @@ class PairedData(Data[Rows]):
         require_memory(4.0 * rows * features, f"Holding {rows:,} rows of {features:,} features", "Give fewer.")
         self.schema = fitted or {"shape": shape, "features": names, "input_shape": shape, "input_features": names}
         if not fitted:
-            self.schema |= self._scales()
-        values, gaps = torch.empty(rows, features), 0
-        for span, chunk in self._chunks():
-            values[span] = chunk.sub_(self.schema["mean"]).div_(self.schema["spread"])
-            gaps += int(chunk.isnan().count_nonzero())
-        self.content, self.gap_share, self.megabytes = (
-            self.rows_with(values),
-            gaps / values.numel(),
-            values.nbytes / 1e6,
-        )
+            self.standardise = len(shape) == 1 if self.standardise is None else self.standardise
+            training = np.split(self.split == TRAIN, [len(self.sets[0])])
+            self.schema |= scales.fit_scales(self.sets, training, self.standardise)
+        values, gaps = scales.standardise(self.sets, self.schema["mean"].numpy(), self.schema["spread"].numpy())
+        self.content = self.rows_with(torch.from_numpy(values))
+        self.gap_share, self.megabytes = gaps / values.size, values.nbytes / 1e6
 
     def rows_with(self, values: Tensor) -> Rows:
-        held_out = torch.from_numpy(self.split != TRAIN)
-        return Rows(values, torch.from_numpy(self.is_target), held_out, torch.ones(len(values)))
+        return Rows(values, torch.ones(len(values)), len(self.sets[0]))
+
+    def fetch(self, rows: Tensor) -> Rows:
+        return self.content.take(rows)
 
     def comparable_values(self, rows: Tensor) -> Tensor:
         """Return rows on a scale where Gaussian statistics make sense."""
@@ -114,99 +101,17 @@ class PairedData(Data[Rows]):
                 )
         return split
 
-    def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """Yield row numbers and float64 copies of their values, so that a large set is never copied whole."""
-        offset = 0
-        for rows in self.sets:
-            step = max(1, CHUNK_VALUES // rows.values.shape[1])
-            for start in range(0, len(rows), step):
-                chunk = torch.from_numpy(rows.dense(slice(start, start + step)))
-                yield slice(offset + start, offset + start + len(chunk)), chunk
-            offset += len(rows)
-
-    def _scales(self) -> Schema:
-        """Return the training rows' mean, and their spread about the mean of their own set."""
-        features = self.sets[0].values.shape[1]
-        count, mean, squares = torch.zeros(3, 2, features, dtype=torch.float64)
-        present = torch.zeros(2, features, dtype=torch.bool)
-        for rows, chunk in self._chunks():
-            which = int(not self.is_target[rows.start])
-            present[which] |= chunk.isfinite().any(0)
-            chunk = chunk[torch.from_numpy(self.split[rows] == TRAIN)]
-            # Chan's update, which loses nothing to an offset that is large beside the spread.
-            added, step = chunk.isfinite().sum(0), (chunk.nanmean(0) - mean[which]).nan_to_num()
-            share = added / (count[which] + added).clamp(min=1)
-            squares[which] += (chunk - mean[which] - step).square_().nansum(0) + step.square() * share * count[which]
-            mean[which] += step * share
-            count[which] += added
-        for rows_of_set, has_values in zip(self.sets, present, strict=True):
-            if not has_values.all():
-                index = int(has_values.int().argmin())
-                name = (rows_of_set.features or range(features))[index]
-                raise InputError(f"{rows_of_set.name}: column {name!r} has no values. Remove it from both sets.")
-        total = count.sum(0).clamp(min=1)
-        centre, variance = (mean * count).sum(0) / total, squares.sum(0) / total
-        varies = variance > (1e-12 * centre.abs()).square()
-        if not varies.any():
-            raise InputError(f"{self.sets[0].name}: no feature varies within a set. Check the input.")
-        if self.standardise is None:
-            self.standardise = len(self.sets[0].shape) == 1
-        spread = (variance.where(varies, 1) if self.standardise else variance.mean().expand(features)).sqrt()
-        return {
-            "mean": centre,
-            "spread": spread,
-            "set_means": ((mean - centre) * (count > 0) / spread).T.contiguous(),
-            "target_variance": (squares[0] / count[0].clamp(min=1) / spread.square()).clamp(min=1e-3),
-        }
-
-    def prepare_em(self, summarise: bool) -> None:
-        """Make an epoch pass over every row, held-out ones too, or over a summary that EM cannot tell from them."""
-        if self.em_rows is not None:
-            return
-        self.em_rows = self.content
+    def pool(self, summarise: bool) -> RowPool:
+        """Return every row, held-out ones too, or if allowed and worth it a summary of them."""
+        pool = RowPool(self.content, torch.from_numpy(self.split != TRAIN))
         rows, features = self.content.values.shape
-        if not summarise or self.gap_share or rows < 8 * features:
-            return
-        parts = []
-        for is_target, held_out in itertools.product((True, False), repeat=2):
-            members = ((self.content.is_target == is_target) & (self.content.held_out == held_out)).nonzero()[:, 0]
-            scatter, total = (torch.zeros(shape, dtype=torch.float64) for shape in ((features, features), features))
-            for chunk in members.split(self.evaluation_batch_size()):
-                values = self.content.values[chunk].double()
-                scatter.addmm_(values.T, values)
-                total += values.sum(0)
-            if len(members):
-                values, level = linear.summarise(scatter, total, len(members))
-                flags = torch.tensor([is_target, held_out]).expand(len(level), 2)
-                parts.append(Rows(values, flags[:, 0], flags[:, 1], level))
-        self.em_rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
+        if not summarise or self.gap_share or rows < SUMMARY_ROWS * features:
+            return pool
+        self._summary = self._summary or pool.summarised(self.schema["set_means"])
+        return self._summary
 
-    def train_dataloader(self) -> Loader[Rows]:
-        loader = super().train_dataloader()
-        if (stored := self.em_rows) is not None:
-            loader.fetch = lambda rows: Rows(*(part[rows] for part in stored))
-            loader.strata = [(stored.is_target == flag).nonzero()[:, 0].cpu() for flag in (True, False)]
-        return loader
-
-    def keep_on(self, device: torch.device) -> None:
-        summarised = self.em_rows is not self.content
-        super().keep_on(device)
-        self.em_rows = self.em_rows if summarised else self.content
-
-    def sketch(self, is_target: bool, robust: bool = False) -> Sketch:
-        """Return a set's centred training rows, or a sample of them, with gaps at the mean: good for a start."""
-        stored = self.em_rows or self.content
-        members = ((stored.is_target == is_target) & ~stored.held_out).nonzero()[:, 0]
-        if stored is self.content:
-            most = max(1000, SKETCH_VALUES // stored.values.shape[1])
-            members = members[torch.randperm(len(members), generator=seeded_generator(self.seed))[:most]]
-        values, level = stored.values[members].double(), stored.level[members].double()
-        values = torch.addr(values, level, self.schema["set_means"][:, 0 if is_target else 1], alpha=-1)
-        if robust:
-            values = values - values.nanmedian(0).values
-            lengths = values.square().nanmean(1, keepdim=True).sqrt()
-            values = values * (2 * lengths.nanmedian() / lengths).clamp(max=1).square()
-        return Sketch(values.nan_to_num_(), float(level.square().sum()))
+    def sketch(self, is_target: bool, robust: bool = False, summarise: bool = False) -> Sketch:
+        return self.pool(summarise).sketch(is_target, self.schema["set_means"], self.seed, robust)
 
     def set_rows(self, is_target: bool, split: str | None = None) -> Tensor:
         rows = self.rows(split)
@@ -216,7 +121,7 @@ class PairedData(Data[Rows]):
         return [self.set_rows(True, "train"), self.set_rows(False, "train")]
 
     def evaluation_batch_size(self) -> int:
-        return int(np.clip(CHUNK_VALUES // math.prod(self.schema["shape"]), 64, 4096))
+        return int(np.clip(EVALUATION_VALUES // math.prod(self.schema["shape"]), 64, 4096))
 
     def describe(self) -> list[str]:
         carried = list(self.sets[0].carried)

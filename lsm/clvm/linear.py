@@ -214,13 +214,13 @@ def orthogonalise(parameters: Parameters, shared: int) -> Parameters:
     return parameters._replace(loadings=rotated * signs, root=root)
 
 
-def summarise(scatter: Tensor, total: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def summarise(scatter: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return features + 1 rows, and their levels, that EM cannot tell from `count` complete rows.
 
-    Gaussian EM sees complete rows only through their sum, `total`, and their `scatter`, X^T X.
+    Gaussian EM sees complete rows only through their `mean`, and their `scatter` about it.
     """
-    eigenvalues, basis = torch.linalg.eigh(scatter - total.outer(total) / count)
-    rows = torch.cat([basis.T * eigenvalues.clamp(min=0).sqrt()[:, None], total[None] / math.sqrt(count)])
+    eigenvalues, basis = torch.linalg.eigh(scatter)
+    rows = torch.cat([basis.T * eigenvalues.clamp(min=0).sqrt()[:, None], mean[None] * math.sqrt(count)])
     level = rows.new_zeros(len(rows))
     level[-1] = math.sqrt(count)
     return rows, level

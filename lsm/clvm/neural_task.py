@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lsm.clvm.base_task import ContrastTask, Explanation
-from lsm.clvm.data import PairedData, Rows
+from lsm.clvm.data import PairedData
+from lsm.clvm.rows import Rows
 from lsm.options import Count, NonNegative, Positive
 from lsm.training.batches import Batch
 from lsm.training.metrics import Means
@@ -81,12 +82,8 @@ class NeuralTask(ContrastTask):
         return torch.optim.AdamW([group | {"base_lr": self.learning_rate} for group in groups], fused=True)
 
     def terms_by_set(self, batch: Batch[Rows]) -> list[dict[str, Tensor]]:
-        noise, terms = self.noise(batch), []
-        for is_target in (True, False):
-            chosen = (batch.content.is_target == is_target).nonzero()[:, 0]
-            of_set = RowNoise(noise.seed, noise.epoch, noise.rows[chosen], noise.dtype)
-            terms.append(self.take_apart(batch.content.values[chosen], is_target, of_set)[1])
-        return terms
+        rows, noise = batch.content, self.noise(batch)
+        return [self.take_apart(rows.values[span], is_target, noise[span])[1] for is_target, span in rows.by_set()]
 
     def train_on(self, batch: Batch[Rows]) -> None:
         target, background = self.terms_by_set(batch)
@@ -99,7 +96,7 @@ class NeuralTask(ContrastTask):
         for terms in (target, background):
             self.means.update("loss", torch.stack(list(terms.values())).sum(0))
         if split == "test":
-            self.score_target(batch.content.values[batch.content.is_target], target)
+            self.score_target(batch.content.values[: batch.content.targets], target)
 
     def loadings(self) -> tuple[Tensor, None]:
         """Return the decoder's mean slope from -1 to 1 along each factor."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor, nn
 from lsm.clvm import linear, priors, start
 from lsm.clvm.acceleration import Squarem
 from lsm.clvm.base_task import ContrastTask, Explanation
-from lsm.clvm.data import PairedData, Rows
+from lsm.clvm.data import PairedData
+from lsm.clvm.rows import Rows
 from lsm.clvm.linear import Parameters, Statistics
 from lsm.errors import InputError
 from lsm.options import Count, NonNegative, Positive
-from lsm.training.batches import Batch
+from lsm.training.batches import Batch, Loader
 from lsm.training.distributed import sum_in_place
 from lsm.training.memory import require_memory
 from lsm.training.metrics import Means
@@ -93,12 +93,10 @@ class LinearCLVM(ContrastTask):
         if self.most_features is not None and self.sparsity is None:
             raise InputError("--model.most_features needs --model.sparsity, or --config clvm/sparse.")
         data.batch_size = data.batch_size or data.evaluation_batch_size()
-        data.prepare_em(summarise=not self.robust)
         features, rows = data.content.values.shape[1], [len(part) for part in data.training_strata()]
         if self.shared_dim is None:
             most = min(features - self.target_dim - 1, sum(rows) - self.target_dim - 3)
-            sketches = (data.sketch(is_target, self.robust) for is_target in (True, False))
-            self.shared_dim = start.count_shared(next(sketches), next(sketches), self.target_dim, most)
+            self.shared_dim = start.count_shared(*self.sketches(data), self.target_dim, most)
         factors = self.shared_dim + self.target_dim
         if self.shared_dim >= features or factors > min(features, sum(rows) - 2) or self.target_dim >= rows[0]:
             raise InputError(
@@ -111,6 +109,10 @@ class LinearCLVM(ContrastTask):
         )
         require_memory(needed, f"Fitting {factors} factors", "Lower --model.shared_dim.")
         self.schema |= {"gaps": bool(data.gap_share), "target_rows": rows[0]}
+
+    def sketches(self, data: PairedData) -> tuple[start.Sketch, start.Sketch]:
+        target, background = (data.sketch(is_target, self.robust, not self.robust) for is_target in (True, False))
+        return target, background
 
     def build(self) -> None:
         assert self.shared_dim is not None
@@ -130,8 +132,8 @@ class LinearCLVM(ContrastTask):
         self.means = Means(FIGURES)
 
     def initialise(self, data: PairedData) -> None:
-        sketches = [data.sketch(is_target, self.robust) for is_target in (True, False)]
-        loadings, noise = start.starting_values(sketches[0], sketches[1], self.shared, self.target_dim, 1e-3)
+        sketches = self.sketches(data)
+        loadings, noise = start.starting_values(*sketches, self.shared, self.target_dim, 1e-3)
         means, blank = self.schema["set_means"], self.trained.unpack()
         root = blank.root + (noise / sketches[0].size).sqrt() * torch.eye(self.factors)
         self.trained.store(Parameters(loadings, means, noise.log().expand(len(means)), root))
@@ -153,16 +155,14 @@ class LinearCLVM(ContrastTask):
     def stage(self) -> str:
         return "all rows" if self.all_rows else "training rows"
 
-    def on_fit_start(self) -> None:
-        self.data.batch_size = self.data.batch_size or self.data.evaluation_batch_size()
-        self.data.prepare_em(summarise=not self.robust)
-        super().on_fit_start()
+    def training_loader(self, data: PairedData) -> Loader[Rows]:
+        pool = data.pool(summarise=not self.robust)
 
-    def by_set(self, rows: Rows) -> Iterator[tuple[bool, Tensor, Tensor]]:
-        for is_target in (True, False):
-            chosen = (rows.is_target == is_target).nonzero()[:, 0]
-            if len(chosen):
-                yield is_target, rows.values[chosen].double(), rows.level[chosen].double()
+        def fetch(rows: Tensor) -> Rows:
+            return pool.rows.take(rows if self.all_rows else rows[~pool.held_out[rows]])
+
+        strata = [pool.members(is_target) for is_target in (True, False)]
+        return Loader(fetch, strata, data.batch_size or data.evaluation_batch_size(), self.shuffle)
 
     def infer(
         self, parameters: Parameters, values: Tensor, is_target: bool, level: Tensor | None = None
@@ -177,9 +177,10 @@ class LinearCLVM(ContrastTask):
         self.point = self.point.to(self.device)
         parameters, rows = self.trained.unpack(self.point), batch.content
         added = Statistics.zeros(parameters, self.schema["gaps"])
-        used = rows if self.all_rows else Rows(*(part[~rows.held_out] for part in rows))
-        for is_target, values, level in self.by_set(used):
-            linear.accumulate(added, values, level, self.infer(parameters, values, is_target, level), is_target)
+        for is_target, span in rows.by_set():
+            values, level = rows.values[span].double(), rows.level[span].double()
+            if len(values):
+                linear.accumulate(added, values, level, self.infer(parameters, values, is_target, level), is_target)
         sum_in_place(added)
         for part, earlier in zip(added, self.totals or (), strict=False):
             part += earlier.to(part)
@@ -253,8 +254,7 @@ class LinearCLVM(ContrastTask):
 
     def score(self, batch: Batch[Rows], data: PairedData, split: str) -> None:
         """Score the target's rows, in nats a row and in the data's units."""
-        is_target = batch.content.is_target
-        values = batch.content.values[is_target].double()
+        values = batch.content.values[: batch.content.targets].double()
         if not len(values):
             return
         fitted, pca = self.trained.unpack(), self.pca.unpack()
@@ -267,7 +267,9 @@ class LinearCLVM(ContrastTask):
         }
         for name, likelihood in likelihoods.items():
             self.means.update(name, likelihood - units)
-        hidden = (self.noise(batch).uniform("hidden", values.shape[1])[is_target] < HIDDEN_SHARE) & values.isfinite()
+        hidden = (
+            self.noise(batch)[: len(values)].uniform("hidden", values.shape[1]) < HIDDEN_SHARE
+        ) & values.isfinite()
         latents = self.infer(fitted, values.masked_fill(hidden, math.nan), True)
         error = values - fitted.means[:, 0]
         self.means.update("imputation_mse", (error - latents.mean @ fitted.loadings.T).square(), hidden)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lsm import networks
-from lsm.clvm import start
+from lsm.clvm import start, texture
 from lsm.clvm.base_task import Explanation
 from lsm.clvm.data import PairedData
 from lsm.clvm.neural_task import NeuralTask, draw
@@ -22,7 +22,7 @@ from lsm.options import Count
 from lsm.training.noise import RowNoise
 
 LEAST_NOISE = 1e-3
-# For images, the shared factors keep this share of the background's variance, up to a limit.
+# For images too large for `texture`, the shared factors keep this share of the background's variance, up to a limit.
 IMAGE_VARIANCE, MOST_IMAGE_FACTORS = 0.9, 400
 CORRECTION_WIDTH = 64
 
@@ -35,6 +35,7 @@ class SharedPart(nn.Module):
         self.loadings = nn.Buffer(torch.zeros(features, factors))
         self.projection, self.log_std = nn.Buffer(torch.zeros(features, factors)), nn.Buffer(torch.zeros(factors))
         self.log_noise = nn.Parameter(torch.zeros(features))
+        self.gain = nn.Buffer(torch.ones(()))
         self.encoder = networks.perceptron(factors, CORRECTION_WIDTH, 2 * factors)
         self.decoder = networks.perceptron(factors, CORRECTION_WIDTH, features)
         for weight in (*self.encoder[-1].parameters(), *self.decoder[-1].parameters()):
@@ -47,6 +48,11 @@ class SharedPart(nn.Module):
         self.projection.copy_(axes * (variances - noise).sqrt() / variances)
         self.log_std.copy_((noise / variances).log() / 2)
         self.log_noise.fill_(float(noise.log()))
+        self.gain.fill_(float((len(axes) / noise / (len(axes) - (1 - noise / variances).sum())).sqrt()))
+
+    def unexplained(self, values: Tensor) -> Tensor:
+        """Return what the principal components leave of rows, scaled to unit variance in the background."""
+        return self.gain * (values - values @ self.projection @ self.loadings.T)
 
     def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
         mean = values @ self.projection
@@ -75,12 +81,16 @@ class ContrastiveVAE(NeuralTask):
 
     def settle_options(self, data: PairedData) -> None:
         super().settle_options(data)
-        features, background = len(self.schema["mean"]), data.sketch(False)
-        if self.channels is None or len(self.schema["shape"]) == 1:
-            self.channels = networks.default_channels(self.schema["shape"])
+        shape, features = self.schema["shape"], len(self.schema["mean"])
+        if self.channels is None or len(shape) == 1:
+            self.channels = networks.default_channels(shape)
         if self.hidden is None:
             self.hidden = [] if self.channels else [64, 64]
+        self.background = background = data.sketch(False)
         most = int(min(features, background.size)) - 1
+        if self.channels and features <= start.EXACT_SIZE and background.size >= texture.FEWEST_IMAGES:
+            self.background, factors = texture.background_model(background.rows, shape, LEAST_NOISE)
+            self.shared_dim, most = self.shared_dim or factors, features - 1
         if self.shared_dim is None and self.channels:
             variances = start.principal_axes(background, min(most, MOST_IMAGE_FACTORS))[0]
             total = background.rows.square().sum() / background.size
@@ -104,7 +114,8 @@ class ContrastiveVAE(NeuralTask):
         self.decoder = networks.Decoder(self.shape, self.channels, self.hidden, self.target_dim)
 
     def initialise(self, data: PairedData) -> None:
-        self.shared.start_from(data.sketch(False))
+        self.shared.start_from(self.background)
+        del self.background
 
     def target_response(self, own: Tensor) -> Tensor:
         return self.decoder(own).flatten(1).to(own.dtype)
@@ -116,7 +127,8 @@ class ContrastiveVAE(NeuralTask):
         known, centred = values.isfinite(), (values - mean).nan_to_num()
         own, own_part, own_divergence = centred[:, :0], torch.zeros_like(centred), centred.new_zeros(len(centred))
         if is_target:
-            left = centred - centred @ self.shared.projection @ self.shared.loadings.T
+            with torch.autocast(self.device.type, enabled=False):
+                left = self.shared.unexplained(centred)
             inputs = torch.cat([part.unflatten(1, self.shape) for part in (centred, left * known)], dim=-1)
             own_mean, own_log_std = self.encoder(inputs).to(values.dtype).chunk(2, dim=1)
             own, own_divergence = draw(own_mean, own_log_std - 1, noise, "target")

@@ -169,7 +169,7 @@ class SampleData(Data[Samples]):
 
     def pairs(self, objects: Tensor, views: Tensor, samples: Tensor | None = None) -> Samples:
         samples = torch.empty(len(objects), 0) if samples is None else samples
-        features = self.objects.features[objects.cpu()], self.views.features[views.cpu()]
+        features = self.objects.features[objects], self.views.features[views]
         return Samples(samples, objects, views, *features)
 
     def fetch(self, rows: Tensor) -> Samples:

@@ -45,7 +45,8 @@ class Nystrom(nn.Module):
 
     def __init__(self, kernel: KernelName, inducing: Tensor, columns: list[int], learned: int = 0) -> None:
         super().__init__()
-        self.kernel, self.columns, self.rank = kernel, columns, len(inducing)
+        self.kernel, self.rank = kernel, len(inducing)
+        self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
         self.inducing = nn.Parameter(inducing.clone()) if learned else nn.Buffer(inducing.clone())
         self.features = nn.Parameter(0.3 * torch.randn(learned, len(columns))) if learned else None
         self.log_length = nn.Parameter(torch.full((max(columns) + 1,), math.log(max(columns) + 1) / 2))

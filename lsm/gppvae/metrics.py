@@ -16,7 +16,7 @@ def baseline_errors(data: SampleData) -> dict[str, float]:
     if not len(known) or not len(test):
         return {}
     size, chunk = data.content.samples[0].numel(), data.evaluation_batch_size()
-    objects, views = data.content.object.cpu(), data.content.view.cpu()
+    objects, views = data.content.object, data.content.view
     if (len(objects[test].unique()) + len(views[test].unique())) * size > MOST_VALUES:
         test = test[:: 1 + 2 * len(test) * size // MOST_VALUES]
 

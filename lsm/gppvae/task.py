@@ -177,10 +177,11 @@ class GPPVAE(ViewTask):
         if self.cache is None:
             self.cache_latents(data)
         assert self.cache is not None
-        rows = data.rows("train").to(self.device)
+        rows = data.rows("train")
+        pairs = data.pairs(data.content.object[rows], data.content.view[rows])
+        rows = rows.to(self.device)
         mean, log_std = self.cache[rows].chunk(2, dim=1)
         noise = RowNoise(self.seed, self.progress.epoch, rows, self.dtype).normal("latents", mean.shape[1])
-        pairs = data.pairs(*(part[rows.to(part.device)] for part in (data.content.object, data.content.view)))
         factor = self.factor(Batch(pairs, rows, len(rows), True).to(self.device, self.dtype).content)
         latents = mean + log_std.exp() * noise
         taylor = prior.taylor_coefficients(latents.double(), factor.double(), self.latent_noise().double())

@@ -13,6 +13,16 @@ from lsm.training.noise import seeded_generator
 Content = TypeVar("Content")
 
 
+def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Move a tensor. A plain copy to a GPU would wait for all the work that is queued there."""
+    return tensor.to(device, dtype, non_blocking=device.type == "cuda")
+
+
+def take_rows(content: Any, rows: Tensor) -> Any:
+    """Return some rows of each tensor in a NamedTuple."""
+    return content._make(part[send(rows, part.device)] if isinstance(part, Tensor) else part for part in content)
+
+
 class Batch(Generic[Content]):
     """One process's slice, possibly empty, of a batch of `size` rows.
 
@@ -28,12 +38,12 @@ class Batch(Generic[Content]):
         def move(part: Any) -> Any:
             if not isinstance(part, Tensor):
                 return part
-            return part.to(device, dtype if part.dtype == torch.float32 else None)
+            return send(part, device, dtype if part.dtype == torch.float32 else None)
 
         content: Any = self.content
         if content is not None:
             content = content._make(map(move, content))
-        return Batch(content, self.rows.to(device), self.size, self.last)
+        return Batch(content, send(self.rows, device), self.size, self.last)
 
 
 class Shuffle(NamedTuple):

@@ -1,20 +1,20 @@
 """What every family's DataModule shares: splits, loaders and the identity of the data."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lsm import options
 from lsm.io.tables import TableFormat
 from lsm.options import Count, Fraction, Whole
-from lsm.training.batches import Content, Loader
+from lsm.training.batches import Content, Loader, take_rows
 from lsm.training.splits import SPLITS, TEST
 
 # What a model must know of its data: sizes, names and scales. Checkpoints keep it, so it holds only
@@ -23,6 +23,7 @@ Schema = dict[str, Any]
 
 # The share of a GPU's free memory that the data may take in order to stay there.
 RESIDENT_SHARE = 0.4
+HASHED_VALUES = 1_000_000
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -55,8 +56,8 @@ class Data(pl.LightningDataModule, Generic[Content]):
     def read(self, fitted: Schema | None) -> None:
         """Set `schema`, `fingerprint`, `content` and `split`, and any option left to the data.
 
-        `content` is a NamedTuple of tensors with a row each. Given the schema of a fitted model,
-        conform to it.
+        `content` is a NamedTuple of tensors with a row each, of which the first is the large one. Given the
+        schema of a fitted model, conform to it.
         """
         raise NotImplementedError
 
@@ -89,15 +90,13 @@ class Data(pl.LightningDataModule, Generic[Content]):
         return f"{train:,} {unit} to train on, {val:,} to validate and {test:,} to test."
 
     def fetch(self, rows: Tensor) -> Content:
-        content: Any = self.content
-        return content._make(part if part is None else part[rows] for part in content)
+        return take_rows(self.content, rows)
 
     def keep_on(self, device: torch.device) -> None:
-        """Move the data to a GPU once, if it fits, so that no step waits for a copy."""
+        """Move the bulk of the data to a GPU once, if it fits, so that no step has to copy it."""
         content: Any = self.content
-        size = sum(part.nbytes for part in content if isinstance(part, Tensor))
-        if device.type == "cpu" or size < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-            self.content = content._make(part.to(device) if isinstance(part, Tensor) else part for part in content)
+        if device.type == "cpu" or content[0].nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.content = content._make([content[0].to(device), *content[1:]])
 
     def training_strata(self) -> Sequence[Tensor]:
         return [self.rows("train")]
@@ -121,9 +120,8 @@ class Data(pl.LightningDataModule, Generic[Content]):
 
     def train_dataloader(self) -> Loader[Content]:
         assert self.trainer is not None
-        assert self.batch_size is not None
         task: Any = self.trainer.lightning_module
-        return Loader(self.fetch, self.training_strata(), self.batch_size, task.shuffle)
+        return task.training_loader(self)
 
     def val_dataloader(self) -> Loader[Content] | list[Loader[Content]]:
         return self.loader("val") if len(self.rows("val")) else []
@@ -151,11 +149,13 @@ class TableOptions:
 
 def fingerprint(parts: Iterable[Any]) -> str:
     """Hash arrays by content, and anything else by its repr."""
-    digest = hashlib.sha256()
+    digest = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
             digest.update(repr((part.shape, part.dtype.str)).encode())
-            digest.update(np.ascontiguousarray(part).data)
+            # In pieces, as a strided array has to be copied.
+            for piece in np.array_split(part, 1 + part.size // HASHED_VALUES):
+                digest.update(np.ascontiguousarray(piece).data)
         else:
             digest.update(repr(part.tolist() if isinstance(part, np.ndarray) else part).encode())
     return digest.hexdigest()

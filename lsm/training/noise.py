@@ -30,6 +30,9 @@ class RowNoise:
     def __init__(self, seed: int, epoch: int, rows: Tensor, dtype: torch.dtype = torch.float32) -> None:
         self.seed, self.epoch, self.rows, self.dtype = seed, epoch, rows, dtype
 
+    def __getitem__(self, span: slice) -> "RowNoise":
+        return RowNoise(self.seed, self.epoch, self.rows[span], self.dtype)
+
     def uniform(self, purpose: str, *shape: int) -> Tensor:
         row_keys = _mix(self.rows * _INCREMENT + (derive_seed(self.seed, self.epoch, purpose) << 30))
         counters = torch.arange(1, math.prod(shape) + 1, device=self.rows.device) * _INCREMENT

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from lsm import options
 from lsm.errors import TrainingError
-from lsm.training.batches import Batch, Content, Shuffle
+from lsm.training.batches import Batch, Content, Loader, Shuffle
 from lsm.training.data import Data, Schema
 from lsm.training.distributed import sum_in_place
 from lsm.training.noise import RowNoise
@@ -172,6 +172,9 @@ class Task(pl.LightningModule, Generic[Content]):
 
     def shuffle(self) -> Shuffle:
         return Shuffle(self.seed, self.progress.epoch, self.progress.batch)
+
+    def training_loader(self, data: Any) -> Loader[Content]:
+        return Loader(data.fetch, data.training_strata(), data.batch_size, self.shuffle)
 
     def noise(self, batch: Batch[Content], epoch: int | None = None) -> RowNoise:
         if epoch is None:

@@ -110,7 +110,8 @@ def test_accelerated_em_climbs_to_a_stationary_point_of_the_dense_likelihood():
 def test_a_summary_gives_the_statistics_of_all_its_rows():
     parameters, sets = problem(0, 0)
     rows, levels = zip(
-        *(linear.summarise(values.T @ values, values.sum(0), len(values)) for values in sets), strict=True
+        *(linear.summarise(values.T.cov(correction=0) * len(values), values.mean(0), len(values)) for values in sets),
+        strict=True,
     )
 
     torch.testing.assert_close(tuple(statistics(parameters, rows, levels)), tuple(statistics(parameters, sets)))

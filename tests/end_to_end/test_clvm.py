@@ -48,9 +48,10 @@ def test_mice_genotypes_separate_with_gaps_left_in(real_data):
 def test_the_logged_likelihood_never_falls_and_ends_at_the_dense_gaussians(kind, cases):
     fit(*cases[kind], "--run_dir", "run", "--data.test_fraction", 0, "--model.epochs", 60)
     fitted = lsm.load("run")
-    parameters, values = fitted.task.complete.unpack(), fitted.read().content
+    data = fitted.read()
+    parameters, values = fitted.task.complete.unpack(), data.content
     total = 0.0
-    for row, is_target in zip(values.values.double().numpy(), values.is_target.tolist(), strict=True):
+    for row, is_target in zip(values.values.double().numpy(), data.is_target, strict=True):
         seen = np.isfinite(row)
         loadings = parameters.loadings[seen, : 4 if is_target else 2].numpy()
         covariance = loadings @ loadings.T + np.diag(parameters.log_noise[seen].exp())
