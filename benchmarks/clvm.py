@@ -116,7 +116,9 @@ CASES = {
     "wide": functools.partial(size, 120, 50_000, 0.2),
     "tall_tenth": functools.partial(size, 100_000, 100, 0),
     "tall": functools.partial(size, 1_000_000, 100, 0),
+    "grass_short": functools.partial(grass, **{"model.epochs": 20}),
     "grass": grass,
+    "grass_long": functools.partial(grass, **{"model.epochs": 120}),
     "counts": counts,
 }
 

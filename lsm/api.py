@@ -1,20 +1,47 @@
 """The Python interface. It imports torch only when called."""
 
+import contextlib
 import dataclasses
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from lsm import presets
 from lsm.errors import InputError, Interrupted, suggest
+from lsm.messages import printing
+
+if TYPE_CHECKING:
+    from lsm.clvm.results import FittedCLVM
+    from lsm.gppvae.results import FittedGPPVAE
+    from lsm.nri.results import FittedNRI
+
+GPPVAEPreset = Literal[
+    "gppvae/default", "gppvae/rotated_mnist", "gppvae/paper_joint", "gppvae/paper_dis", "gppvae/cvae", "gppvae/livae"
+]
+CLVMPreset = Literal[
+    "clvm/gaussian", "clvm/robust", "clvm/sparse", "clvm/ard", "clvm/cvae", "clvm/counts", "clvm/digits_on_grass"
+]
+NRIPreset = Literal[
+    "nri/default", "nri/springs", "nri/charged", "nri/kuramoto", "nri/paper_mlp", "nri/paper_rnn", "nri/paper_small"
+]
 
 
+@overload
+def train(preset: GPPVAEPreset, **options: Any) -> "FittedGPPVAE": ...
+@overload
+def train(preset: CLVMPreset, **options: Any) -> "FittedCLVM": ...
+@overload
+def train(preset: NRIPreset, **options: Any) -> "FittedNRI": ...
+@overload
+def train(preset: str | Path, **options: Any) -> Any: ...
 def train(preset: str | Path, **options: Any) -> Any:
     """Fit a preset or a config file, and return the fitted model.
 
     Options are those of `python -m lsm.fit`, by their last name (`shared_dim=2`), their full name
     (`**{"model.shared_dim": 2}`) or in groups (`model={"shared_dim": 2}`). Data may be paths,
     arrays or DataFrames. Without `run_dir` nothing stays on disk, and W&B is off unless you set it.
+    With `enable_progress_bar=False` nothing is printed.
     """
     from lsm.fitted import IN_MEMORY
     from lsm.io.files import is_path
@@ -38,9 +65,11 @@ def train(preset: str | Path, **options: Any) -> Any:
         if (value := named.get(f"data.{name}")) is not None and not is_path(value)
     }
     named |= {f"data.{name}": IN_MEMORY for name in in_memory}
-    with tempfile.TemporaryDirectory() as scratch, quiet_lightning():
-        publish = named.get("run_dir") is not None or named.get("wandb.mode", "disabled") != "disabled"
-        if named.get("run_dir") is None:
+    messages = contextlib.nullcontext() if named.get("trainer.enable_progress_bar") is False else printing()
+    with tempfile.TemporaryDirectory() as scratch, quiet_lightning(), messages:
+        kept = named.get("run_dir") is not None
+        publish = kept or named.get("wandb.mode", "disabled") != "disabled"
+        if not kept:
             named = {"wandb.mode": "disabled", **named, "run_dir": scratch}
         overrides = {name: plain(value) for name, value in named.items()}
         run = Run(Request(["--config", str(preset)], overrides=overrides), in_memory)
@@ -51,14 +80,17 @@ def train(preset: str | Path, **options: Any) -> Any:
             return run.fit(publish)
         except Interrupted as interruption:
             # A caller's `except Exception` must not swallow it.
-            raise KeyboardInterrupt(str(interruption) if named["run_dir"] != scratch else "") from None
+            raise KeyboardInterrupt(str(interruption) if kept else "") from None
 
 
-def load(run_dir_or_checkpoint: str | Path, device: str = "cpu") -> Any:
-    """Return the fitted model in a checkpoint, or in a run folder's best one."""
+def load(run_dir_or_checkpoint: str | Path, device: str = "cpu", trust: Collection[str] = ()) -> Any:
+    """Return the fitted model in a checkpoint, or in a run folder's best one.
+
+    `trust` lists the `class_path` of each class of your own that the checkpoint may import.
+    """
     from lsm.fitted import load_fitted
 
-    return load_fitted(run_dir_or_checkpoint, device)
+    return load_fitted(run_dir_or_checkpoint, device, trust)
 
 
 def _full_name(name: str, owners: list[tuple[str, Any]]) -> str:

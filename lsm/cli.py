@@ -2,8 +2,8 @@
 
 import argparse
 import ctypes
+import gc
 import json
-import logging
 import platform
 import sys
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from lsm import presets
 from lsm.errors import InputError, Interrupted, TrainingError
+from lsm.messages import printing
+from lsm.own_classes import require_trust
 
 if TYPE_CHECKING:
     from lsm.fitted import Fitted
@@ -27,7 +29,8 @@ Options:
   --config PRESET_OR_FILE  what to fit; repeat it to stack files on a preset
   --run_dir DIR            the run folder; the same command continues the run in it
   --resume RUN_DIR         continue a run with its saved config
-  --ckpt_path FILE         continue from this checkpoint
+  --ckpt_path FILE         continue from this checkpoint, or from a W&B artifact
+  --trust CLASS_PATH       let a stored run import this class of your own
   --seed_everything N      the seed of the model (default 0)
   --dry_run                describe the data and stop
   --print_config           print every option and stop
@@ -38,13 +41,12 @@ For a preset's options: python -m lsm.fit --config PRESET --help"""
 
 def main(command: Callable[[list[str]], None]) -> None:
     """Run a command, turning the failures that a user can act on into a message and a status."""
-    log = logging.getLogger("lsm")
-    log.addHandler(logging.StreamHandler(sys.stdout))
-    log.setLevel(logging.INFO)
-    log.propagate = False
     _keep_freed_memory()
+    # Importing torch makes a million lasting objects, which the collector would walk again and again.
+    gc.set_threshold(100_000)
     try:
-        command(sys.argv[1:])
+        with printing():
+            command(sys.argv[1:])
     except (InputError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
@@ -53,6 +55,9 @@ def main(command: Callable[[list[str]], None]) -> None:
         sys.exit(128 + interruption.signal_number)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        # Nor need it walk them at exit.
+        gc.freeze()
 
 
 def _keep_freed_memory() -> None:
@@ -67,6 +72,7 @@ def _keep_freed_memory() -> None:
 def fit(arguments: list[str]) -> None:
     early = argparse.ArgumentParser("python -m lsm.fit", add_help=False, allow_abbrev=False)
     early.add_argument("--resume")
+    early.add_argument("--trust", action="append", default=[])
     chosen, arguments = early.parse_known_args(arguments)
     early.add_argument("--config", "-c", action="append", default=[])
     early.add_argument("--ckpt_path")
@@ -85,16 +91,19 @@ def fit(arguments: list[str]) -> None:
             raise InputError(f"{chosen.resume} is not a run folder: it has no config.yaml. Check the path.")
         if given.run_dir:
             raise InputError("--resume continues a run in its own folder. For another, use --ckpt_path.")
+        require_trust(presets.read_config(saved), chosen.trust, saved)
         arguments = ["--config", str(saved), "--run_dir", chosen.resume, *arguments]
 
     from lsm.parser import Request
     from lsm.run import Run
     from lsm.training.checkpoints import read_checkpoint
+    from lsm.training.tracking import local_checkpoint
     from lsm.training.trainer import quiet_lightning
 
     request = Request(arguments)
     if not (chosen.resume or given.config):
-        request.base = read_checkpoint(Path(given.ckpt_path))["config"]
+        request.base = read_checkpoint(local_checkpoint(given.ckpt_path))["config"]
+        require_trust(request.base, chosen.trust, given.ckpt_path)
     with quiet_lightning():
         Run(request).fit()
 
@@ -130,21 +139,22 @@ def _open_run(command: str, description: str, arguments: list[str]) -> tuple["Fi
     import torch
 
     from lsm.fitted import load_fitted
-    from lsm.parser import StrictParser, flag_names
+    from lsm.parser import StrictParser, flag_names, flag_values
 
-    fitted = load_fitted(arguments[0])
+    fitted = load_fitted(arguments[0], trust=[value for _, value in flag_values(arguments, "--trust")])
     flags = set(flag_names(arguments))
     of_run, for_files = fitted.data_classes()
     names_files = any(f"data.{name}" in flags for name in for_files.inputs) or flags == {"help"}
     parser = StrictParser(description=description, usage=usage)
     parser.add_class_arguments(for_files if names_files else of_run, "data")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="Where to compute.")
+    parser.add_argument("--trust", help="A class of your own that the run may import. Repeat it for several.")
     if command == "predict":
         parser.add_argument("--output", type=str, required=True, help="The folder to write to.")
         parser.add_method_arguments(type(fitted), "results", skip={"data"})
     request = parser.parse_strictly(arguments[1:]).as_dict()
     data = {name: value for name, value in request.pop("data").items() if f"data.{name}" in flags}
-    device = request.pop("device")
+    device, _ = request.pop("device"), request.pop("trust")
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device is cuda, but torch finds no GPU. Use --device cpu.")
     if device != "cpu" and torch.cuda.is_available():

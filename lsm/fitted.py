@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -13,6 +13,7 @@ from lsm import presets
 from lsm.errors import InputError, suggest
 from lsm.io.files import existing, is_path
 from lsm.io.outputs import Files, write_files
+from lsm.own_classes import require_trust
 from lsm.training.batches import Batch
 from lsm.training.checkpoints import read_checkpoint
 from lsm.training.data import Data
@@ -43,6 +44,8 @@ class Fitted:
     title: ClassVar[str]
     # What each figure of metrics.json means.
     meanings: ClassVar[dict[str, str]]
+    # The result tables that show none of the user's rows, so that W&B gets them unasked.
+    summary_tables: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, task: Any, config: dict[str, Any], own_data: Data | None = None) -> None:
         self.task, self.config = task, config
@@ -93,6 +96,9 @@ class Fitted:
             figures = self.task.collect_figures() | self.other_figures(data)
         return {name: value for name, value in figures.items() if math.isfinite(value)}
 
+    def explained_figures(self) -> list[tuple[str, float, str]]:
+        return [(name, value, self.meanings.get(name, "")) for name, value in self.metrics.items()]
+
     def batches(self, data: Data, split: str | None = None) -> Iterator[Batch]:
         return self.task.batches(data.loader(split))
 
@@ -128,11 +134,13 @@ class Fitted:
         return data
 
 
-def load_fitted(source: str | Path, device: str | torch.device = "cpu", data: Data | None = None) -> Fitted:
+def load_fitted(source: str | Path, device: str | torch.device = "cpu", trust: Collection[str] = ()) -> Fitted:
     """Open a checkpoint, or the best one of a run folder."""
     path = existing(source)
     folder = RunFolder(path)
-    fitted = from_checkpoint(read_checkpoint(folder.best if path.is_dir() else path), device, data)
+    checkpoint = read_checkpoint(folder.best if path.is_dir() else path)
+    require_trust(checkpoint["config"]["model"], trust, path)
+    fitted = from_checkpoint(checkpoint, device, None)
     if folder.figures.is_file():
         fitted.metrics = json.loads(folder.figures.read_text())
     return fitted

@@ -4,11 +4,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lsm.own_classes import OwnClass, instantiate
+
 # Convolutions halve an image until its longer side is at most this.
 COARSEST = 4
+# Roughly what a step keeps for each value of its samples.
+BYTES_A_VALUE = 400
 
 
 def default_channels(shape: Sequence[int]) -> list[int]:
@@ -43,15 +48,12 @@ class Encoder(nn.Module):
         self.padding = [side * 2 ** len(channels) - size for side, size in zip(coarse[:2], shape, strict=False)]
         self.dense = perceptron(math.prod(coarse) + conditions, *hidden, outputs)
 
-    def features(self, samples: Tensor) -> Tensor:
+    def forward(self, samples: Tensor, *conditions: Tensor) -> Tensor:
         if len(self.convolutions):
             padded = pad(samples, (0, 0, 0, self.padding[1], 0, self.padding[0]))
             # Permuting without a copy keeps the channels last in memory, where convolutions are fastest.
             samples = self.convolutions(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        return samples.flatten(1)
-
-    def forward(self, samples: Tensor) -> Tensor:
-        return self.dense(self.features(samples))
+        return self.dense(torch.cat([samples.flatten(1), *conditions], dim=1) if conditions else samples.flatten(1))
 
 
 class Decoder(nn.Module):
@@ -72,3 +74,25 @@ class Decoder(nn.Module):
             samples = self.convolutions(samples.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
             return samples[:, : self.shape[0], : self.shape[1]]
         return samples
+
+
+def make_encoder(
+    own: OwnClass | None,
+    shape: Sequence[int],
+    channels: Sequence[int],
+    hidden: Sequence[int],
+    outputs: int,
+    conditions: int = 0,
+) -> nn.Module:
+    if own is None:
+        return Encoder(shape, channels, hidden, outputs, conditions)
+    more = {"conditions": conditions} if conditions else {}
+    return instantiate(own, "encoder", shape=tuple(shape), outputs=outputs, **more)
+
+
+def make_decoder(
+    own: OwnClass | None, shape: Sequence[int], channels: Sequence[int], hidden: Sequence[int], inputs: int
+) -> nn.Module:
+    if own is None:
+        return Decoder(shape, channels, hidden, inputs)
+    return instantiate(own, "decoder", inputs=inputs, shape=tuple(shape))

@@ -1,6 +1,7 @@
 """`report.html`: one self-contained page that says whether the fit worked."""
 
 import base64
+import io
 import shlex
 import warnings
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
 
 from lsm.fitted import Finding, Fitted, Picture
 from lsm.io.files import replacing
@@ -59,10 +62,7 @@ def write(
 ) -> dict[str, Path]:
     """Write the page and its pictures, and return each picture's path by name."""
     paths = {picture.name: folder.plots / f"{picture.name}.png" for picture in pictures}
-    for picture in pictures:
-        with replacing(paths[picture.name]) as partial, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            picture.figure.savefig(partial)
+    sources = [_save(picture.figure, paths[picture.name]) for picture in pictures]
     table_name, table = next(item for item in files.items() if isinstance(item[1], pd.DataFrame))
     environment = jinja2.Environment(loader=jinja2.PackageLoader("lsm"), autoescape=True)
     environment.filters["cell"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
@@ -71,8 +71,8 @@ def write(
         run=folder.path.resolve().name,
         findings=findings,
         description=data.describe(),
-        figures=[(name, value, fitted.meanings.get(name, "")) for name, value in fitted.metrics.items()],
-        pictures=[(item.caption, base64.b64encode(paths[item.name].read_bytes()).decode()) for item in pictures],
+        figures=fitted.explained_figures(),
+        pictures=[(picture.caption, source) for picture, source in zip(pictures, sources, strict=True)],
         table_name=table_name,
         table=table.iloc[:SHOWN_ROWS, :SHOWN_COLUMNS],
         table_shape=table.shape,
@@ -82,3 +82,17 @@ def write(
     with replacing(folder.report) as partial:
         partial.write_text(page, encoding="utf-8")
     return paths
+
+
+def _save(figure: Figure, path: Path) -> str:
+    """Write a PNG, and return the picture as a data URL."""
+    with replacing(path) as partial, warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        figure.savefig(partial, pil_kwargs={"compress_level": 3})
+        kind, content = "png", partial.read_bytes()
+        if any("missing from font" in str(complaint.message) for complaint in complaints):
+            # Matplotlib's font lacks scripts such as Japanese. In an SVG the browser draws the text.
+            with matplotlib.rc_context({"svg.fonttype": "none"}):
+                figure.savefig(buffer := io.BytesIO(), format="svg")
+            kind, content = "svg+xml", buffer.getvalue()
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -3,10 +3,10 @@
 import contextlib
 import json
 import logging
-import uuid
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pytorch_lightning as pl
 import torch
 import yaml
@@ -15,13 +15,14 @@ from lsm import options, presets, report
 from lsm.errors import InputError, Interrupted
 from lsm.fitted import IN_MEMORY, Fitted, from_checkpoint
 from lsm.io.files import is_path, replacing
-from lsm.io.outputs import write_files
+from lsm.io.outputs import Files, write_files
 from lsm.parser import FitCLI, Request, flatten
 from lsm.training import trainer as trainers
 from lsm.training.checkpoints import Checkpointer, read_checkpoint, write_checkpoint
+from lsm.training.distributed import in_company
 from lsm.training.history import HistoryLogger
 from lsm.training.run_folder import RunFolder
-from lsm.training.tracking import WandbOptions, WandbTracker
+from lsm.training.tracking import WandbOptions, WandbTracker, local_checkpoint, new_run_id
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,15 @@ class Run:
         self.previous = read_checkpoint(self.start) if self.start else None
         self.continues_folder = self.start is not None and self._holds(self.start)
         self.history = HistoryLogger(self.folder.history)
-        self.tracker = WandbTracker(WandbOptions(**self.config["wandb"]))
-        wandb_id = self.previous["wandb_id"] if self.previous else uuid.uuid4().hex[:12]
+        self.tracker = WandbTracker(WandbOptions(**self.config["wandb"]), self.folder)
+        wandb_id = self.previous["wandb_id"] if self.previous else new_run_id()
         self.extras: dict[str, Any] = {"config": self.config, "wandb_id": wandb_id}
         checkpointer = Checkpointer(self.folder, self.extras, self.config["checkpoint_seconds"])
-        self.trainer = trainers.build_trainer(trainer_options, [checkpointer], [self.history, self.tracker])
+        self.trainer = trainers.build_trainer(
+            trainer_options, self.folder.path, [checkpointer], [self.history, self.tracker]
+        )
+        if self.trainer.is_global_zero:
+            self._check_nothing_is_overwritten()
 
         self.task.prepare(self.data, self.config["seed_everything"])
         self._settle_config()
@@ -73,12 +78,17 @@ class Run:
 
     def _starting_checkpoint(self, ckpt_path: str | None) -> Path | None:
         folder = self.folder
-        named = {"last": folder.last, "best": folder.best}.get(ckpt_path or "", ckpt_path and Path(ckpt_path))
+        if ckpt_path in ("last", "best"):
+            return getattr(folder, ckpt_path)
         # A requeued job repeats its --ckpt_path, but must go on from its own progress.
-        if named and (self._holds(named) or not folder.last.exists()):
-            return named
-        if own := [path for path in (folder.last, folder.best) if path.exists()]:
-            return own[0]
+        if ckpt_path and (self._holds(Path(ckpt_path)) or not folder.last.exists()):
+            return local_checkpoint(ckpt_path)
+        return next(filter(Path.exists, (folder.last, folder.best)), None)
+
+    def _check_nothing_is_overwritten(self) -> None:
+        folder = self.folder
+        if self.continues_folder:
+            return
         ours = folder.config.exists() and folder.config.read_bytes().startswith(CONFIG_HEADER.encode())
         outputs = [folder.figures, folder.results, folder.plots, folder.report]
         for path in outputs if ours else [folder.config, folder.history, *outputs]:
@@ -87,7 +97,6 @@ class Run:
                     f"{path} would be overwritten, and {folder.path} has no checkpoint to go on from. "
                     "Choose another --run_dir."
                 )
-        return None
 
     def _settle_config(self) -> None:
         """Record what the data decided, and paths that hold from any directory."""
@@ -122,7 +131,7 @@ class Run:
             with contextlib.suppress(Interrupted):
                 self._train()
             return None
-        log.info("\n".join(self.data.describe()))
+        log.info("\n".join(self.describe()))
         if self.dry_run:
             return None
         with self.folder.locked():
@@ -140,6 +149,10 @@ class Run:
                 self.tracker.close(exit_code)
         return fitted
 
+    def describe(self) -> list[str]:
+        needed = max(1.0, self.task.memory / 1e6)
+        return [*self.data.describe(), f"Training needs about {needed:,.0f} MB beside the data and the libraries."]
+
     def _open_folder(self) -> None:
         with replacing(self.folder.config) as partial:
             text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
@@ -152,17 +165,13 @@ class Run:
             same = all(best["progress"][key] == self.previous["progress"][key] for key in ("best_score", "best_epoch"))
             write_checkpoint(best if same else self.previous, self.folder.best)
             write_checkpoint(self.previous, self.folder.last)
-        self.tracker.start(self.extras["wandb_id"], self.folder.path, self.config)
+        self.tracker.start(self.extras["wandb_id"], self.config)
         log.info(f"{'Resuming' if self.previous else 'Writing to'} {self.folder.path}")
 
     def _train(self) -> torch.device:
-        if self.dry_run or not self._has_work():
-            return self.trainer.strategy.root_device
-        try:
-            self.trainer.fit(self.task, datamodule=self.data, ckpt_path=self.start)
-        finally:
-            if torch.distributed.is_initialized():
-                torch.distributed.destroy_process_group()
+        if not self.dry_run and self._has_work():
+            with in_company():
+                self.trainer.fit(self.task, datamodule=self.data, ckpt_path=self.start)
         return self.trainer.strategy.root_device
 
     def _has_work(self) -> bool:
@@ -199,14 +208,27 @@ class Run:
         pictures = [*fitted.pictures(self.data, files), report.training_picture(folder.history, self.task)]
         findings = [*fitted.verdict(figures), report.completion(progress, self.task.planned_epochs())]
         paths = report.write(folder, fitted, self.data, findings, pictures, files)
-        shared = [picture.name for picture in pictures if self.tracker.options.log_samples or not picture.private]
-        summary = {f"test/{name}": value for name, value in figures.items()}
-        if progress["best_epoch"] >= 0:
-            summary |= {f"best/{self.task.monitor}": progress["best_score"], "best/epoch": progress["best_epoch"]}
-        self.tracker.log_results(summary, {name: paths[name] for name in shared})
+        self._send_results(fitted, progress, files, {item.name: (paths[item.name], item.private) for item in pictures})
 
         log.info("\n".join(finding.text for finding in findings))
         if not progress["finished"]:
             limits = [name for name in ("max_epochs", "max_steps") if (self.config["trainer"][name] or -1) > 0]
-            log.info(f"To go on: {folder.resume_command()}" + "".join(f" --trainer.{name} -1" for name in limits))
+            log.info(
+                f"To go on: {folder.resume_command(self.config)}" + "".join(f" --trainer.{name} -1" for name in limits)
+            )
         log.info(f"Report: {folder.report}")
+
+    def _send_results(
+        self, fitted: Fitted, progress: dict[str, Any], files: Files, pictures: dict[str, tuple[Path, bool]]
+    ) -> None:
+        everything = self.tracker.options.log_samples
+        summary = {f"test/{name}": value for name, value in fitted.metrics.items()}
+        if progress["best_epoch"] >= 0:
+            summary |= {f"best/{self.task.monitor}": progress["best_score"], "best/epoch": progress["best_epoch"]}
+        tables = {"figures": pd.DataFrame(fitted.explained_figures(), columns=["name", "value", "meaning"])} | {
+            Path(name).stem: table
+            for name, table in files.items()
+            if isinstance(table, pd.DataFrame) and (everything or name in fitted.summary_tables)
+        }
+        shown = {name: path for name, (path, private) in pictures.items() if everything or not private}
+        self.tracker.log_results(summary, shown, tables)

@@ -157,3 +157,7 @@ def history(run_dir):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+if __name__ == "__main__":
+    write_cases(Path(sys.argv[1]))

@@ -36,16 +36,10 @@ class CountVAE(NeuralTask):
         assert self.hidden is not None
         assert self.shared_dim is not None
         features = len(self.schema["mean"])
-        self.shared_encoder, self.encoder = (
-            networks.perceptron(features, *self.hidden, 2 * size) for size in (self.shared_dim, self.target_dim)
-        )
-        self.shared_decoder, self.decoder = (
-            networks.perceptron(size, *reversed(self.hidden), features) for size in (self.shared_dim, self.target_dim)
-        )
+        self.shared_encoder = networks.perceptron(features, *self.hidden, 2 * self.shared_dim)
+        self.shared_decoder = networks.perceptron(self.shared_dim, *reversed(self.hidden), features)
+        self.build_target_networks([features], [features], [])
         self.log_dispersion = nn.Parameter(torch.zeros(features))
-
-    def target_response(self, own: Tensor) -> Tensor:
-        return self.decoder(own).to(own.dtype)
 
     def take_apart(
         self, counts: Tensor, is_target: bool, noise: RowNoise | None
@@ -60,7 +54,7 @@ class CountVAE(NeuralTask):
         own, own_divergence = counts[:, :0], counts.new_zeros(len(counts))
         own_part = self.constant("log_shares")[column].to(counts).expand_as(counts)
         if is_target:
-            mean, log_std = self.encoder(inputs).to(counts.dtype).chunk(2, dim=1)
+            mean, log_std = self.encoder_net(inputs).to(counts.dtype).chunk(2, dim=1)
             own, own_divergence = draw(mean, log_std - 1, noise, "target")
             own_part = own_part + self.target_response(own)
         log_total = counts.sum(1, keepdim=True).clamp(min=1e-6).log()

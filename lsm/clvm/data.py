@@ -15,9 +15,9 @@ from lsm.clvm.rows import RowPool, Rows
 from lsm.clvm.sources import RowSet
 from lsm.clvm.start import Sketch
 from lsm.errors import InputError, listing
+from lsm.memory import require_memory
 from lsm.options import Fraction, Source
 from lsm.training.data import Data, Schema, TableOptions, fingerprint
-from lsm.training.memory import require_memory
 from lsm.training.splits import TRAIN, split_groups
 
 EVALUATION_VALUES = 1_000_000

@@ -6,16 +6,21 @@ import math
 import torch
 from torch import Tensor
 
+from lsm import networks
 from lsm.clvm.base_task import ContrastTask, Explanation
 from lsm.clvm.data import PairedData
 from lsm.clvm.rows import Rows
 from lsm.options import Count, NonNegative, Positive
+from lsm.own_classes import OwnClass
 from lsm.training.batches import Batch
 from lsm.training.metrics import Means
 from lsm.training.noise import RowNoise
 from lsm.training.task import warm_then_decay
 
 DEFAULT_STEPS = 3000
+# Over this share of training, the pull of t towards its prior rises from nothing. At full strength from the
+# start, it can silence t before the decoder has found a use for it.
+PRIOR_WARM_UP = 0.1
 # A factor is in use if its mean varies more than this over the target's rows.
 ACTIVE_VARIANCE, ACTIVITY_ROWS = 0.01, 1000
 
@@ -24,6 +29,10 @@ ACTIVE_VARIANCE, ACTIVITY_ROWS = 0.01, 1000
 class NeuralTask(ContrastTask):
     hidden: list[Count] | None = None
     """Widths of the dense hidden layers."""
+    encoder: OwnClass | None = None
+    """Your own network from a target row to t, by class_path."""
+    decoder: OwnClass | None = None
+    """Your own network from t to the target-only part, by class_path."""
     epochs: Count | None = None
     """The length of training, over which the learning rate is laid out."""
     learning_rate: Positive = 3e-3
@@ -52,13 +61,20 @@ class NeuralTask(ContrastTask):
 
     def target_response(self, own: Tensor) -> Tensor:
         """Return f_t(t), as (rows, features)."""
-        raise NotImplementedError
+        return self.decoder_net(own).flatten(1).to(own.dtype)
 
     def settle_options(self, data: PairedData) -> None:
         data.batch_size = data.batch_size or min(128, max(16, len(data.rows("train")) // 16))
+        size = networks.BYTES_A_VALUE * data.batch_size * len(self.schema["mean"])
+        self.reserve(size, "A step", "Lower --data.batch_size, or give fewer features.")
         self.schema["steps_per_epoch"] = data.steps_per_epoch()
         if self.epochs is None:
             self.epochs = min(200, max(3, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
+
+    def build_target_networks(self, inputs: list[int], outputs: list[int], channels: list[int]) -> None:
+        assert self.hidden is not None
+        self.encoder_net = networks.make_encoder(self.encoder, inputs, channels, self.hidden, 2 * self.target_dim)
+        self.decoder_net = networks.make_decoder(self.decoder, outputs, channels, self.hidden, self.target_dim)
 
     def build(self) -> None:
         names = ["loss", "log_likelihood", "log_likelihood_independent", "reconstruction_log_likelihood"]
@@ -89,6 +105,9 @@ class NeuralTask(ContrastTask):
         target, background = self.terms_by_set(batch)
         terms = {name: (target[name].sum() + background[name].sum()) / batch.size for name in target}
         total_steps = self.planned_epochs() * self.schema["steps_per_epoch"]
+        # Only the gradient is weakened, so that the logged terms stay those of the bound.
+        pull = min(1.0, self.progress.step / (PRIOR_WARM_UP * total_steps))
+        terms["kl_target"] = terms["kl_target"].detach().lerp(terms["kl_target"], pull)
         self.update(self.backpropagate(terms), warm_then_decay(self.progress.step, total_steps))
 
     def score(self, batch: Batch[Rows], data: PairedData, split: str) -> None:

@@ -26,6 +26,7 @@ NORMAL_95 = 1.959964
 class FittedCLVM(Fitted):
     task: ContrastTask
     title = "What the target has and the background lacks"
+    summary_tables = ("ranked_features.csv",)
     meanings = {  # noqa: RUF012
         "contrast_p_value": "How often shuffled set labels show as much target-only variation. At least 0.005.",
         "log_likelihood": "Of a held-out target row, in nats. Higher is better. For some models a lower bound.",

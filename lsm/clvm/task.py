@@ -11,13 +11,12 @@ from lsm.clvm import linear, priors, start
 from lsm.clvm.acceleration import Squarem
 from lsm.clvm.base_task import ContrastTask, Explanation
 from lsm.clvm.data import PairedData
-from lsm.clvm.rows import Rows
 from lsm.clvm.linear import Parameters, Statistics
+from lsm.clvm.rows import Rows
 from lsm.errors import InputError
 from lsm.options import Count, NonNegative, Positive
 from lsm.training.batches import Batch, Loader
 from lsm.training.distributed import sum_in_place
-from lsm.training.memory import require_memory
 from lsm.training.metrics import Means
 
 # The floor of the noise's variance, as a share of the data's. A variance for each feature needs a higher
@@ -107,7 +106,9 @@ class LinearCLVM(ContrastTask):
         needed = (
             8.0 * (factors + 2) ** 2 * (features * (12 if self.posterior else 5) + 5 * data.batch_size) * by_feature
         )
-        require_memory(needed, f"Fitting {factors} factors", "Lower --model.shared_dim.")
+        self.reserve(
+            needed + 40.0 * data.batch_size * features, f"Fitting {factors} factors", "Lower --model.shared_dim."
+        )
         self.schema |= {"gaps": bool(data.gap_share), "target_rows": rows[0]}
 
     def sketches(self, data: PairedData) -> tuple[start.Sketch, start.Sketch]:

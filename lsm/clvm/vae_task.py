@@ -103,22 +103,16 @@ class ContrastiveVAE(NeuralTask):
     def build(self) -> None:
         super().build()
         assert self.channels is not None
-        assert self.hidden is not None
         assert self.shared_dim is not None
         shape = self.schema["shape"]
         self.shape = [*shape, 1] if len(shape) == 2 else shape
         self.shared = SharedPart(math.prod(shape), self.shared_dim)
         # The encoder sees a row, and what the background's principal components leave of it.
-        inputs = [*self.shape[:-1], 2 * self.shape[-1]]
-        self.encoder = networks.Encoder(inputs, self.channels, self.hidden, 2 * self.target_dim)
-        self.decoder = networks.Decoder(self.shape, self.channels, self.hidden, self.target_dim)
+        self.build_target_networks([*self.shape[:-1], 2 * self.shape[-1]], self.shape, self.channels)
 
     def initialise(self, data: PairedData) -> None:
         self.shared.start_from(self.background)
         del self.background
-
-    def target_response(self, own: Tensor) -> Tensor:
-        return self.decoder(own).flatten(1).to(own.dtype)
 
     def take_apart(
         self, values: Tensor, is_target: bool, noise: RowNoise | None
@@ -130,7 +124,7 @@ class ContrastiveVAE(NeuralTask):
             with torch.autocast(self.device.type, enabled=False):
                 left = self.shared.unexplained(centred)
             inputs = torch.cat([part.unflatten(1, self.shape) for part in (centred, left * known)], dim=-1)
-            own_mean, own_log_std = self.encoder(inputs).to(values.dtype).chunk(2, dim=1)
+            own_mean, own_log_std = self.encoder_net(inputs).to(values.dtype).chunk(2, dim=1)
             own, own_divergence = draw(own_mean, own_log_std - 1, noise, "target")
             own_part = self.target_response(own)
         # Hundreds of shared factors cancel to a small residual, which bfloat16 would lose.

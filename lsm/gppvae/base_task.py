@@ -11,6 +11,7 @@ from lsm import networks
 from lsm.gppvae import intervals
 from lsm.gppvae.data import SampleData, Samples
 from lsm.options import Count, Positive
+from lsm.own_classes import OwnClass
 from lsm.training.batches import Batch, Loader
 from lsm.training.metrics import Means
 from lsm.training.task import Task
@@ -30,6 +31,10 @@ class ViewTask(Task[Samples]):
     """For images, the widths of the convolutions, each of which halves the image; [] for none."""
     hidden: list[Count] | None = None
     """Widths of the dense hidden layers."""
+    encoder: OwnClass | None = None
+    """Your own network from samples to latents, by class_path."""
+    decoder: OwnClass | None = None
+    """Your own network from latents to samples, by class_path."""
     noise_std: Positive = 0.25
     """The standard deviation of the likelihood, as a share of the data's own."""
     learn_noise: bool = False
@@ -68,6 +73,9 @@ class ViewTask(Task[Samples]):
             self.learning_rate = 0.006 if sum(self.channels) <= 128 else 0.003
         if self.epochs is None:
             self.epochs = min(200, max(5, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
+        assert data.batch_size is not None
+        size = networks.BYTES_A_VALUE * data.batch_size * math.prod(shape)
+        self.reserve(size, "A step", "Lower --data.batch_size, or give smaller samples.")
         self.schema["steps_per_epoch"] = data.steps_per_epoch()
 
     def build(self) -> None:
@@ -77,8 +85,12 @@ class ViewTask(Task[Samples]):
         shape, conditions = self.schema["shape"], self.condition_size()
         # With gaps, the encoder also sees where they are.
         inputs = [*shape[:-1], shape[-1] * (1 + self.schema["gaps"])]
-        self.encoder = networks.Encoder(inputs, self.channels, self.hidden, 2 * self.latent_dim, conditions)
-        self.decoder = networks.Decoder(shape, self.channels, self.hidden, self.latent_dim + conditions)
+        self.encoder_net = networks.make_encoder(
+            self.encoder, inputs, self.channels, self.hidden, 2 * self.latent_dim, conditions
+        )
+        self.decoder_net = networks.make_decoder(
+            self.decoder, shape, self.channels, self.hidden, self.latent_dim + conditions
+        )
         self.log_noise = nn.Parameter(torch.tensor(math.log(self.noise_std)), requires_grad=self.learn_noise)
         self.calibration, self.residual = intervals.Calibration(), nn.Buffer(torch.zeros(shape))
         self.means = Means(["mse", "crps", "coverage_90", "coverage_90_foreground"])
@@ -101,15 +113,15 @@ class ViewTask(Task[Samples]):
         inputs = standardised.nan_to_num()
         if self.schema["gaps"]:
             inputs = torch.cat([inputs, standardised.isnan().to(inputs.dtype)], dim=-1)
-        mean, log_std = self.encoder.dense(self.conditioned(self.encoder.features(inputs), content)).chunk(2, dim=-1)
+        mean, log_std = self.encoder_net(inputs, *self.conditions(content)).chunk(2, dim=-1)
         # Latents that start out nearly free of noise are put to use sooner.
         return mean.to(self.dtype), (log_std.to(self.dtype) - 2).clamp(*LOG_STD_RANGE)
 
-    def conditioned(self, inputs: Tensor, content: Samples) -> Tensor:
-        return inputs
+    def conditions(self, content: Samples) -> list[Tensor]:
+        return []
 
     def decode(self, latents: Tensor, content: Samples) -> Tensor:
-        return self.decoder(self.conditioned(latents, content)).to(self.dtype)
+        return self.decoder_net(torch.cat([latents, *self.conditions(content)], dim=1)).to(self.dtype)
 
     def reconstruction(self, latents: Tensor, content: Samples) -> Tensor:
         """Return -log p(samples | latents), summed over the values that are present."""

@@ -11,7 +11,6 @@ from lsm.gppvae.base_task import ViewTask
 from lsm.gppvae.data import SampleData, Samples
 from lsm.training.batches import Batch
 from lsm.training.distributed import sum_in_place
-from lsm.training.memory import require_memory
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -34,7 +33,7 @@ class Baseline(ViewTask):
     def build(self) -> None:
         super().build()
         assert self.latent_dim is not None
-        require_memory(16.0 * self.slot_count() * self.latent_dim, "This baseline", "Use --config gppvae/default.")
+        self.reserve(16.0 * self.slot_count() * self.latent_dim, "This baseline", "Use --config gppvae/default.")
         self.remembered = nn.Buffer(torch.zeros(self.slot_count(), self.latent_dim))
         self.counts = nn.Buffer(torch.zeros(self.slot_count()))
 
@@ -71,11 +70,10 @@ class CVAE(Baseline):
         views = self.schema["view"]
         return len(views["observed"]["columns"]) if views["observed"] else views["count"]
 
-    def conditioned(self, inputs: Tensor, content: Samples) -> Tensor:
-        view = (
-            content.view_features if self.schema["view"]["observed"] else one_hot(content.view, self.condition_size())
-        )
-        return torch.cat([inputs, view.to(inputs)], dim=1)
+    def conditions(self, content: Samples) -> list[Tensor]:
+        if self.schema["view"]["observed"]:
+            return [content.view_features]
+        return [one_hot(content.view, self.condition_size()).to(self.dtype)]
 
     def predict_mean(self, pairs: Samples) -> Tensor:
         return self.restore(self.decode(self.remembered[pairs.object], pairs))

@@ -20,7 +20,7 @@ OBJECTS, ANGLES, HELD_OUT_ANGLE, DROPPED = 400, 16, 8, 0.25
 class RotatedDigits(SampleData):
     """400 threes at 16 angles. A quarter of the images are dropped, and one angle is kept for testing.
 
-    A validation object is predicted at that angle and where it was dropped, from its other images.
+    A validation object is predicted at that angle, from its other images.
     """
 
     def read(self, fitted: Schema | None) -> None:
@@ -38,8 +38,8 @@ class RotatedDigits(SampleData):
             order = random.permuted(np.tile(np.arange(members.sum()), (ANGLES, 1)), axis=1).T
             dropped[members] = order < DROPPED * members.sum()
         unseen = np.arange(ANGLES) == HELD_OUT_ANGLE
-        split = np.where(validating[:, None], np.where(dropped | unseen, VAL, CONTEXT), np.where(unseen, TEST, TRAIN))
-        objects, views = np.nonzero(validating[:, None] | ~dropped)
+        split = np.where(validating[:, None], np.where(unseen, VAL, CONTEXT), np.where(unseen, TEST, TRAIN))
+        objects, views = np.nonzero((split == VAL) | ~dropped)
 
         arrays = {"samples": rotated[objects, views].clip(0, 1), "object": objects, "view": angles[views]}
         found = sources.read_samples(arrays, "", TableFormat(), sources.Columns("object", None, None, None, None), None)

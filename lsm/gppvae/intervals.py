@@ -36,16 +36,16 @@ class Calibration(nn.Module):
         bins = order.tensor_split(max(1, min(BINS, len(order) // FEWEST_A_BIN)))
         bins = tuple(bins[index * len(bins) // BINS] for index in range(BINS))
         self.spreads.copy_(torch.stack([spread[members].median() for members in bins]))
-        quantiles = torch.stack([error[members].quantile(0.9) for members in bins])
-        self.deviations.copy_(quantiles.cummax(0).values.clamp(min=1e-4) / NORMAL_90)
-        # Misses gather in the foreground. Widen until it falls short of 90% by what all values exceed it.
-        needed, weight = error / (NORMAL_90 * self(spread)), torch.ones_like(error) / len(error)
-        if foreground.any():
-            weight = (weight + foreground / foreground.sum()) / 2
-        needed, order = needed.sort()
-        self.deviations.mul_(
-            needed[(weight[order].double().cumsum(0) < 0.9).sum().clamp(max=len(needed) - 1)].clamp(min=0.5)
-        )
+        # Misses gather in the foreground, so it counts for as much as all values together.
+        weight = 1 / len(error) + foreground.double() / foreground.sum().clamp(min=1)
+        quantiles = torch.stack([_weighted_quantile(error[members], weight[members], 0.9) for members in bins])
+        self.deviations.copy_(quantiles.clamp(min=1e-4) / NORMAL_90)
+
+
+def _weighted_quantile(values: Tensor, weight: Tensor, share: float) -> Tensor:
+    values, order = values.sort(stable=True)
+    # The margin keeps rounding from deciding a tie, which equal weights often give.
+    return values[(weight[order].cumsum(0) < (share + 1e-9) * weight.sum()).sum()]
 
 
 def foreground(samples: Tensor, background: Tensor, value_range: list[float]) -> Tensor:

@@ -6,12 +6,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lsm.own_classes import instantiate
+
 KernelName = Literal["linear", "rbf", "matern"]
 
 # Relative to the diagonal. Long length scales make the inducing points' kernel singular even in float64.
 JITTER = 1e-6
 # Dimensions of learned features under a non-linear kernel.
 LEARNED_DIMS = 4
+# A user's kernel gives only whole matrices, so its diagonal comes from blocks of this size.
+DIAGONAL_BLOCK = 256
 
 
 class Factor(NamedTuple):
@@ -43,7 +47,7 @@ class Nystrom(nn.Module):
     Given `learned`, a count, the features are parameters and so are the inducing points.
     """
 
-    def __init__(self, kernel: KernelName, inducing: Tensor, columns: list[int], learned: int = 0) -> None:
+    def __init__(self, kernel: KernelName | nn.Module, inducing: Tensor, columns: list[int], learned: int = 0) -> None:
         super().__init__()
         self.kernel, self.rank = kernel, len(inducing)
         self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
@@ -54,6 +58,8 @@ class Nystrom(nn.Module):
 
     def covariance(self, left: Tensor, right: Tensor) -> Tensor:
         """Return the kernel, without its variance, between the rows of scaled features."""
+        if isinstance(self.kernel, nn.Module):
+            return self.kernel(left, right)
         product = left @ right.T
         if self.kernel == "linear":
             return 1 + product
@@ -63,6 +69,11 @@ class Nystrom(nn.Module):
         distance = (3 * squared.clamp(min=1e-12)).sqrt()
         return (1 + distance) * (-distance).exp()
 
+    def diagonal(self, scaled: Tensor) -> Tensor:
+        if isinstance(self.kernel, nn.Module):
+            return torch.cat([self.kernel(block, block).diagonal() for block in scaled.split(DIAGONAL_BLOCK)])
+        return 1 + scaled.square().sum(-1) if self.kernel == "linear" else torch.ones_like(scaled[:, 0])
+
     def forward(self, index: Tensor, observed: Tensor) -> Factor:
         features = observed if self.features is None else self.features.index_select(0, index)
         scaled = torch.cat([self.inducing, features]).double() * (-self.log_length.double()).exp()[self.columns]
@@ -70,10 +81,8 @@ class Nystrom(nn.Module):
         inducing = between[: self.rank]
         cholesky = torch.linalg.cholesky_ex(inducing + JITTER * inducing.diagonal().diag()).L
         rows = torch.linalg.solve_triangular(cholesky.T, between[self.rank :], upper=True, left=False)
-        own = scaled[self.rank :]
-        diagonal = 1 + own.square().sum(-1) if self.kernel == "linear" else torch.ones_like(own[:, 0])
         dtype, variance = self.log_variance.dtype, self.log_variance.exp()
-        return Factor(rows.to(dtype) * variance.sqrt(), diagonal.to(dtype) * variance)
+        return Factor(rows.to(dtype) * variance.sqrt(), self.diagonal(scaled[self.rank :]).to(dtype) * variance)
 
 
 def spread_out(points: Tensor, count: int) -> Tensor:
@@ -87,7 +96,7 @@ def spread_out(points: Tensor, count: int) -> Tensor:
     return torch.stack(chosen)
 
 
-def most_rank(side: dict[str, Any], kernel: str) -> int:
+def most_rank(side: dict[str, Any], kernel: Any) -> int:
     """Return the rank beyond which a side's factor gains nothing."""
     if not side["observed"]:
         return side["count"]
@@ -95,8 +104,11 @@ def most_rank(side: dict[str, Any], kernel: str) -> int:
     return min(len(inducing), inducing.shape[1] + 1) if kernel == "linear" else len(inducing)
 
 
-def make_side(side: dict[str, Any], kernel: Any, rank: int | None) -> FreeForm | Nystrom:
+def make_side(side: dict[str, Any], kernel: Any, rank: int | None, option: str = "kernel") -> FreeForm | Nystrom:
     assert rank is not None
+    if isinstance(kernel, dict):
+        features = len(side["observed"]["columns"]) if side["observed"] else LEARNED_DIMS
+        kernel = instantiate(kernel, option, features=features).double()
     kernel = {"periodic": "rbf", "free": "linear"}.get(kernel, kernel)
     if side["observed"]:
         return Nystrom(kernel, side["inducing"][:rank], side["observed"]["columns"])

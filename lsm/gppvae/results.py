@@ -17,9 +17,9 @@ from lsm.gppvae.data import SampleData, Samples
 from lsm.gppvae.intervals import NORMAL_90
 from lsm.gppvae.metrics import baseline_errors
 from lsm.io.outputs import Files, file_stem, numbered_columns
+from lsm.memory import require_memory
 from lsm.plotting import image_grid, literal
 from lsm.training.batches import Batch, Loader
-from lsm.training.memory import require_memory
 
 BASELINES = {
     "mse_additive": "object mean + view mean",
@@ -35,6 +35,7 @@ ACTIVE_VARIANCE, ACTIVITY_ROWS = 0.01, 500
 class FittedGPPVAE(Fitted):
     task: ViewTask
     title = "Any object in any view"
+    summary_tables = ("views.csv",)
     meanings = {  # noqa: RUF012
         "mse": "Mean squared error of held-out samples predicted from their object and view, in the data's units.",
         **{name: f"Baseline: {text}." for name, text in BASELINES.items()},

@@ -13,10 +13,10 @@ from lsm.gppvae.base_task import ViewTask, entropy
 from lsm.gppvae.data import SampleData, Samples
 from lsm.gppvae.kernels import Factor, FreeForm, KernelName, make_side, most_rank
 from lsm.gppvae.objects import ObjectSums, Posterior, fit_factors, fit_weights
-from lsm.options import Count, Fraction, Positive, Whole
+from lsm.options import Count, Fraction, NonNegative, Positive, Whole
+from lsm.own_classes import OwnClass
 from lsm.training.batches import Batch
 from lsm.training.distributed import sum_in_place, whole_batch
-from lsm.training.memory import require_memory
 from lsm.training.noise import RowNoise
 from lsm.training.splits import SPLITS
 from lsm.training.task import warm_then_decay
@@ -33,9 +33,9 @@ DRAWS = 8
 class GPPVAE(ViewTask):
     """A VAE whose latents have a Gaussian-process prior over objects and views."""
 
-    object_kernel: KernelName = "linear"
-    """The kernel on the objects' features."""
-    view_kernel: Literal["linear", "rbf", "matern", "periodic", "free"] | None = None
+    object_kernel: KernelName | OwnClass = "linear"
+    """The kernel on the objects' features. Either kernel may be your own, by class_path."""
+    view_kernel: Literal["linear", "rbf", "matern", "periodic", "free"] | OwnClass | None = None
     """The kernel on the views. By default RBF or periodic on one column, Matern on several, free-form if learned."""
     object_rank: Count | None = None
     """The size of an object's factor: its learned features, or the number of inducing points."""
@@ -49,6 +49,8 @@ class GPPVAE(ViewTask):
     """Epochs after those in which only the prior learns. The rest train everything."""
     gp_learning_rate: Positive = 1e-2
     """The peak learning rate of the prior."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's decay of the networks' weights."""
     predictive_share: Fraction = 0.4
     """Share of samples that the decoder must draw from the prior's leave-one-out prediction."""
     patience: Count | None = None
@@ -76,13 +78,13 @@ class GPPVAE(ViewTask):
         rank = self.object_rank * self.view_rank
         needed = 80.0 * rank**2 + 12.0 * objects["count"] * self.view_rank * (self.latent_dim + self.view_rank)
         needed += 32.0 * len(data.split) * (rank + self.latent_dim) * (self.update_rule == "published")
-        require_memory(needed, "This prior", "Lower --model.object_rank or --model.view_rank.")
+        self.reserve(needed, "This prior", "Lower --model.object_rank or --model.view_rank.")
 
     def build(self) -> None:
         super().build()
         assert self.latent_dim is not None
-        self.object_side = make_side(self.schema["object"], self.object_kernel, self.object_rank)
-        self.view_side = make_side(self.schema["view"], self.view_kernel, self.view_rank)
+        self.object_side = make_side(self.schema["object"], self.object_kernel, self.object_rank, "object_kernel")
+        self.view_side = make_side(self.schema["view"], self.view_kernel, self.view_rank, "view_kernel")
         self.log_latent_noise = nn.Parameter(torch.tensor(math.log(0.3)))
         sizes = self.schema["object"]["count"], self.object_side.rank, self.view_side.rank, self.latent_dim
         # One from the training rows, for every held-out figure, and one from all rows, for queries.
@@ -97,14 +99,16 @@ class GPPVAE(ViewTask):
         self.accumulated: list[Tensor] = []  # The published update's gradients and terms so far this epoch.
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        networks = [*self.encoder.parameters(), *self.decoder.parameters(), self.log_noise]
+        networks = [*self.encoder_net.parameters(), *self.decoder_net.parameters()]
         kernels = [*self.object_side.parameters(), *self.view_side.parameters(), self.log_latent_noise]
         groups: list[dict[str, Any]] = [
-            {"params": networks, "base_lr": self.learning_rate},
+            {"params": networks, "base_lr": self.learning_rate, "weight_decay": self.weight_decay},
+            {"params": [self.log_noise], "base_lr": self.learning_rate},
             {"params": kernels, "base_lr": self.gp_learning_rate},
         ]
         # A shorter memory lets the steps shrink in time when the gradients suddenly grow.
-        return torch.optim.Adam(groups, betas=(0.9, 0.999 if self.update_rule == "published" else 0.99), fused=True)
+        memory = 0.999 if self.update_rule == "published" else 0.99
+        return torch.optim.AdamW(groups, betas=(0.9, memory), weight_decay=0, fused=True)
 
     def stage(self) -> str:
         assert self.vae_epochs is not None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lsm.errors import InputError, listing
 from lsm.io.files import existing, is_path, kind, label, read_bytes, reading
+from lsm.memory import require_memory
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -78,6 +79,8 @@ def _read_numpy(path: Path, sole_name: str) -> dict[str, NDArray]:
         if isinstance(loaded, np.ndarray):
             return {sole_name: loaded}
         with loaded:
+            size = sum(member.file_size for member in loaded.zip.infolist())
+            require_memory(size, f"Reading {path}", "Save the samples as .npy, which is read from disk as needed.")
             return dict(loaded)
     except ValueError as error:
         if "pickle" not in str(error).lower() and "Python objects" not in str(error):

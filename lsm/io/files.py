@@ -1,6 +1,8 @@
 """Opening and replacing files."""
 
 import contextlib
+import errno
+import lzma
 import os
 import zlib
 from collections.abc import Iterator
@@ -10,9 +12,13 @@ from zipfile import BadZipFile
 
 import fsspec
 
-from lsm.errors import InputError, suggest
+from lsm.errors import InputError, TrainingError, suggest
+from lsm.memory import installed_memory, require_memory
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+# Parsing takes about this many bytes of memory for each byte of text.
+PARSING_FACTOR = 10
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_path(source: Any) -> bool:
@@ -45,24 +51,42 @@ def reading(path: Path, expected: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, BadZipFile, zlib.error, NotImplementedError) as error:
+    except (OSError, ValueError, EOFError, BadZipFile, zlib.error, lzma.LZMAError, NotImplementedError) as error:
         raise InputError(f"{path} cannot be read as {expected}: {error}. Save it again.") from error
 
 
 def read_bytes(path: Path) -> bytes:
+    job, fix = f"Reading {path}", "Save it as .npy, which is read from disk as needed, or give a part of it."
+    require_memory(PARSING_FACTOR * path.stat().st_size, job, fix)
     with fsspec.filesystem("file").open(str(path), compression="infer") as file:
-        return file.read()
+        # A compressed file does not tell its size.
+        content = file.read(installed_memory() // PARSING_FACTOR + 1)
+    require_memory(PARSING_FACTOR * len(content), job, fix)
+    return content
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"Could not write {path}: {error.strerror or error}."
+        if error.errno in NO_ROOM:
+            advice = "What was saved before is intact. Make room, then run the command again."
+            raise TrainingError(f"{cause} {advice}") from error
+        raise InputError(f"{cause} Choose a folder that you can write to.") from error
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path beside `path` that takes its place once it is written whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from lsm.errors import InputError, listing
 from lsm.io.files import existing, reading
+from lsm.memory import require_memory
 
 
 def read_image(path: Path) -> NDArray:
@@ -32,9 +33,11 @@ def read_image(path: Path) -> NDArray:
 
 def read_images(paths: Sequence[Path]) -> NDArray:
     """Stack images of one size and depth. Among colour images, grey ones become colour."""
+    first = read_image(paths[0])
+    job = f"Reading {len(paths):,} images like {paths[0]}"
+    require_memory(2.0 * len(paths) * first.nbytes, job, "Make them smaller, or give them as an .npy.")
     with ThreadPoolExecutor() as pool:
         images = list(pool.map(read_image, paths))
-    first = images[0]
     for path, image in zip(paths, images, strict=True):
         if image.shape[:2] != first.shape[:2] or image.dtype != first.dtype:
             raise InputError(

@@ -10,7 +10,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
-from lsm.errors import InputError
 from lsm.io.delimited import NUMBER
 from lsm.io.files import replacing
 
@@ -22,11 +21,8 @@ FRAME_MILLISECONDS = 100
 
 def write_files(files: Mapping[str, Any], folder: Path) -> None:
     for name, content in files.items():
-        try:
-            with replacing(folder / name) as partial:
-                _write(content, partial)
-        except OSError as error:
-            raise InputError(f"Could not write {folder / name}: {error.strerror}.") from error
+        with replacing(folder / name) as partial:
+            _write(content, partial)
 
 
 def _write(content: Any, path: Path) -> None:

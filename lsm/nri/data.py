@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lsm.errors import InputError, listing, suggest
 from lsm.io.tables import is_table, loose
+from lsm.memory import require_memory
 from lsm.nri import recordings as readers
 from lsm.nri import scaling, windows
 from lsm.nri.recordings import Recordings
 from lsm.options import Count, Source, Whole
 from lsm.training.data import Data, Schema, TableOptions, fingerprint
-from lsm.training.memory import require_memory
 from lsm.training.splits import TRAIN, split_groups
 
 # Edges times frames in a training batch and in an evaluation batch, and the bytes that each costs.
@@ -93,14 +93,19 @@ class WindowData(Data[Tracks]):
         return slots * (slots - 1) if candidates is None else len(candidates)
 
     def settle_batch_size(self) -> None:
-        (count, frames, slots, _), edges = self.content.states.shape, self.edge_count()
         if self.batch_size is None:
-            fitting = np.clip(STEP_SIZE // (edges * min(frames, 24)), 2, 16)
-            self.batch_size = int(fitting)
-        self.memory = BYTES_EACH * edges * self.batch_size * min(frames, 24) + 200.0 * edges * frames
-        self.memory += count * (16.0 * slots**2 + 100.0 * edges)
-        require_memory(
-            self.memory,
+            self.batch_size = int(
+                np.clip(STEP_SIZE // (self.edge_count() * min(self.content.states.shape[1], 24)), 2, 16)
+            )
+        require_memory(*self.working_memory())
+
+    def working_memory(self) -> tuple[float, str, str]:
+        """Return the bytes that any model needs for these windows, what for, and how to need fewer."""
+        assert self.batch_size is not None
+        (count, frames, slots, _), edges = self.content.states.shape, self.edge_count()
+        step = BYTES_EACH * edges * self.batch_size * min(frames, 24) + 200.0 * edges * frames
+        return (
+            step + count * (16.0 * slots**2 + 100.0 * edges),
             f"Fitting {count:,} windows of {slots:,} objects and {edges:,} possible edges",
             "List the pairs that may interact in --data.candidate_edges, or lower --data.batch_size.",
         )
@@ -132,7 +137,6 @@ class WindowData(Data[Tracks]):
             f"{self.edge_count():,} possible edges. Objects are absent from "
             f"{states.isnan().any(-1).float().mean():.1%} of their frames.",
             self.describe_split("windows"),
-            f"Training needs about {self.memory / 1e6:,.0f} MB beside the data.",
         ]
         return lines + self.notes
 

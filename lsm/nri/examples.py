@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 
 from lsm import options
+from lsm.memory import require_memory
 from lsm.nri import recordings, windows
 from lsm.nri.data import WindowData
 from lsm.nri.simulators import System, feature_names, simulate
 from lsm.options import Count, Several
 from lsm.training.data import Schema, fingerprint
-from lsm.training.memory import require_memory
 from lsm.training.noise import derive_seed
 from lsm.training.splits import split_groups
 

@@ -92,6 +92,10 @@ class Encoder(nn.Module):
         nodes = self.node(graph.gather(edges) / graph.objects)
         return self.logits(self.pair(nodes, graph) + self.skip(edges))
 
+    def common_biases(self) -> list[Tensor]:
+        """Return the weights that shift the logits of all edges alike."""
+        return [self.logits.get_parameter(name) for name in ("0.norm.bias", "1.bias")]
+
 
 class Messages(nn.Module):
     """m_j = sum_i sum_k z_ijk f_k([x_i, x_j]), with no network at all for a silent first type."""
@@ -120,17 +124,28 @@ def _output_network(inputs: int, width: int, features: int) -> nn.Module:
     )
 
 
-class MarkovDecoder(nn.Module):
+class MarkovChange(nn.Module):
     def __init__(self, features: int, width: int, types: int, silent_first: bool) -> None:
         super().__init__()
         self.messages = Messages(features, width, types, silent_first, nn.ReLU())
         self.output = _output_network(features + width, width, features)
 
+    def forward(self, state: Tensor, edges: Tensor, graph: Graph) -> Tensor:
+        return self.output(torch.cat([state, self.messages(state, edges, graph)], dim=-1))
+
+
+class MarkovDecoder(nn.Module):
+    """Runs a network that gives the change from one frame to the next."""
+
+    def __init__(self, change: nn.Module) -> None:
+        super().__init__()
+        self.change = change
+
     def run(self, starts: Tensor, edges: Tensor, graph: Graph, steps: int) -> Tensor:
         """Feed the decoder its own output. The result has an axis of steps before the features."""
         state, predicted = starts, []
         for _ in range(steps):
-            state = state + self.output(torch.cat([state, self.messages(state, edges, graph)], dim=-1))
+            state = state + self.change(state, edges, graph)
             predicted.append(state)
         return torch.stack(predicted, dim=-2)
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn import Buffer
+from torch.nn import Buffer, Module
 from torch.nn.functional import one_hot, pad
 
 from lsm.errors import InputError
@@ -15,6 +15,7 @@ from lsm.nri import paper
 from lsm.nri.base_task import EdgeTask
 from lsm.nri.data import Tracks, WindowData
 from lsm.options import Count, Positive, Whole
+from lsm.own_classes import OwnClass, instantiate
 from lsm.training.batches import Batch
 
 
@@ -22,10 +23,10 @@ from lsm.training.batches import Batch
 class PaperNRI(EdgeTask):
     """Neural relational inference as in Kipf et al. (2018)."""
 
-    encoder: Literal["mlp", "cnn"] = "mlp"
-    """A perceptron over whole trajectories, or convolutions over time with attention."""
-    decoder: Literal["mlp", "rnn"] = "mlp"
-    """The Markov decoder, or the recurrent one."""
+    encoder: Literal["mlp", "cnn"] | OwnClass = "mlp"
+    """A perceptron over whole trajectories, convolutions over time with attention, or your own by class_path."""
+    decoder: Literal["mlp", "rnn"] | OwnClass = "mlp"
+    """The Markov decoder, the recurrent one, or your own by class_path."""
     encoder_width: Count = 256
     """Hidden units in the encoder's layers."""
     width: Count = 256
@@ -42,7 +43,6 @@ class PaperNRI(EdgeTask):
     """Adam's learning rate at the start."""
     halving_epochs: Count = 200
     """The learning rate halves after this many epochs, again and again."""
-
     balancing_steps: Whole = 2000
     """Steps in which each sequence's edges are kept from all taking one type."""
     use_bfloat16: bool = True
@@ -50,6 +50,8 @@ class PaperNRI(EdgeTask):
 
     def settle_options(self, data: WindowData) -> None:
         self.epochs = self.epochs or 500
+        size, job, fix = data.working_memory()
+        self.reserve(size * max(1, self.width / 64), job, fix)
         if self.encoder == "cnn" and self.schema["frames"] < paper.Convolution.SHORTEST:
             raise InputError(f"--model.encoder cnn needs windows of at least {paper.Convolution.SHORTEST} frames.")
 
@@ -68,14 +70,23 @@ class PaperNRI(EdgeTask):
         self.spread = Buffer(self.schema["scaling"]["spread"].clone(), persistent=False)
         self.balance = Buffer(torch.zeros(()))
         self.log_prior = Buffer(self.fixed_log_prior(), persistent=False)
-        embedding = (
-            paper.WholeTrajectory(self.schema["frames"], len(low), self.encoder_width)
-            if self.encoder == "mlp"
-            else paper.Convolution(len(low), self.encoder_width)
-        )
-        self.edge_encoder = paper.Encoder(embedding, self.encoder_width, self.edge_types)
-        decoder = paper.MarkovDecoder if self.decoder == "mlp" else paper.RecurrentDecoder
-        self.state_decoder = decoder(len(low), self.width, self.edge_types, self.silent_first_type)
+        self.encoder_net, self.decoder_net = self.make_encoder(len(low)), self.make_decoder(len(low))
+
+    def make_encoder(self, features: int) -> Module:
+        frames, width = self.schema["frames"], self.encoder_width
+        if isinstance(self.encoder, dict):
+            return instantiate(self.encoder, "encoder", frames=frames, features=features, types=self.edge_types)
+        if self.encoder == "cnn":
+            return paper.Encoder(paper.Convolution(features, width), width, self.edge_types)
+        return paper.Encoder(paper.WholeTrajectory(frames, features, width), width, self.edge_types)
+
+    def make_decoder(self, features: int) -> paper.MarkovDecoder | paper.RecurrentDecoder:
+        if isinstance(self.decoder, dict):
+            return paper.MarkovDecoder(instantiate(self.decoder, "decoder", features=features, types=self.edge_types))
+        sizes = features, self.width, self.edge_types, self.silent_first_type
+        if self.decoder == "rnn":
+            return paper.RecurrentDecoder(*sizes)
+        return paper.MarkovDecoder(paper.MarkovChange(*sizes))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([{"params": self.parameters(), "base_lr": self.learning_rate}], fused=True)
@@ -91,7 +102,7 @@ class PaperNRI(EdgeTask):
         standardised = scaled * self.half_range / self.spread
         # The encoder takes a fixed length: the latest frames, or what there is after zeros.
         latest = pad(standardised[:, :, -frames:], (0, 0, max(0, frames - scaled.shape[2]), 0))
-        logits = self.edge_encoder(latest, graph).to(scaled.dtype)
+        logits = self.encoder_net(latest, graph).to(scaled.dtype)
         # Batch normalisation would remove what all edges have in common. Without it, that part sends every
         # edge to one type before the decoder has learned to tell them apart.
         logits = logits - self.balance * (logits.mean(0) - self.log_prior)
@@ -110,24 +121,25 @@ class PaperNRI(EdgeTask):
         """Return the terms of each sequence's negative ELBO, in nats an object."""
         objects = len(scaled)
         with self.fast_products():
-            predicted = self.state_decoder(scaled, edges, self.graph(objects), self.prediction_steps)
+            predicted = self.decoder_net(scaled, edges, self.graph(objects), self.prediction_steps)
         nll = (predicted - scaled[:, :, 1:]).square() / (2 * self.noise_variance)
         nll = nll + math.log(2 * math.pi * self.noise_variance) / 2
         kl = paper.edge_kl(logits, self.log_prior) / (2 if self.symmetric else 1)
         return {"nll": nll.sum(dim=(0, 2, 3)) / objects, "kl": kl / objects}
 
     def train_on(self, batch: Batch[Tracks]) -> None:
-        self.balance.fill_(min(1, 2 * max(0, self.balancing_steps - self.progress.step) / max(1, self.balancing_steps)))
+        balance = min(1, 2 * max(0, self.balancing_steps - self.progress.step) / max(1, self.balancing_steps))
+        self.balance.fill_(balance)
         scaled = self.scaled(self.data.observed(batch.content.states))
         logits, graph = self.edge_logits(scaled), self.graph(len(scaled))
         gumbel = self.noise(batch).gumbel("edges", len(graph), self.edge_types).transpose(0, 1)
         edges = ((logits + graph.tied(gumbel, self.symmetric)) / self.temperature).softmax(-1)
         terms = {name: term.sum() / batch.size for name, term in self.losses(scaled, logits, edges).items()}
         totals = self.backpropagate(terms)
-        if 2 * self.progress.step <= self.balancing_steps > 0:
-            # These shift all edges alike, so their gradient is rounding error, which Adam would magnify.
-            for name in ("0.norm.bias", "1.bias"):
-                self.edge_encoder.logits.get_parameter(name).grad = None
+        if balance == 1 and isinstance(self.encoder_net, paper.Encoder):
+            # Balancing cancels these, so their gradient is rounding error, which Adam would magnify.
+            for bias in self.encoder_net.common_biases():
+                bias.grad = None
         self.update(totals, 0.5 ** (self.progress.epoch // self.halving_epochs))
 
     def discrete(self, logits: Tensor) -> Tensor:
@@ -145,5 +157,5 @@ class PaperNRI(EdgeTask):
 
     def forecast(self, past: Tensor, horizon: int, edges: Tensor) -> Tensor:
         scaled = self.scaled(past)
-        predicted = self.state_decoder.forecast(scaled, self.discrete(edges), self.graph(len(scaled)), horizon)
+        predicted = self.decoder_net.forecast(scaled, self.discrete(edges), self.graph(len(scaled)), horizon)
         return predicted.permute(1, 2, 0, 3) * self.half_range + self.centre

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from lsm.errors import InputError
 from lsm.fitted import Finding, Fitted, Picture
 from lsm.io.outputs import Files
+from lsm.memory import require_memory
 from lsm.nri import plots
 from lsm.nri.base_task import EdgeTask, forecast_starts
 from lsm.nri.data import WindowData
 from lsm.nri.metrics import linear_influence
 from lsm.training.batches import Loader
-from lsm.training.memory import require_memory
 
 STABILITY_WINDOWS, LEAST_STABILITY = 100, 0.6
 RIVALS = {

@@ -69,6 +69,7 @@ class NRI(EdgeTask):
 
     def settle_options(self, data: WindowData) -> None:
         assert data.batch_size is not None
+        self.reserve(*data.working_memory())
         if self.silent_first_type is None:
             self.silent_first_type = self.shared_graph
         affordable, per_epoch = STEP_SIZE // (data.edge_count() * data.batch_size), data.steps_per_epoch()

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lsm.errors import InputError
+from lsm.memory import require_memory
 from lsm.nri.recordings import Recordings
-from lsm.training.memory import require_memory
 from lsm.training.splits import TEST, TRAIN, VAL, held_out_count
 
 USUAL_WINDOW = 49

@@ -14,9 +14,9 @@ import torch
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
 
-from lsm.errors import InputError, Interrupted, TrainingError
+from lsm.errors import InputError, Interrupted
 from lsm.io.files import replacing
-from lsm.training.distributed import largest
+from lsm.training.distributed import HostVote
 from lsm.training.run_folder import RunFolder
 from lsm.training.task import FORMAT_VERSION
 
@@ -48,14 +48,8 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     # torch reports a full disk as an obscure RuntimeError, so it writes to memory.
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
-    try:
-        with replacing(path) as partial:
-            partial.write_bytes(buffer.getbuffer())
-    except OSError as error:
-        raise TrainingError(
-            f"Could not write {path}: {error.strerror}. The previous checkpoint is intact. "
-            "Make room, then resume the run."
-        ) from error
+    with replacing(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -81,6 +75,7 @@ class Checkpointer(Checkpoint):
         checkpoint.update(self.extras)
 
     def on_train_start(self, trainer: pl.Trainer, task: Any) -> None:
+        self.vote = HostVote()
         # These replace Lightning's handlers, which save nothing. It restores the originals afterwards.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -108,14 +103,14 @@ class Checkpointer(Checkpoint):
 
     def _save_if(self, trainer: pl.Trainer, task: Any, interval: float) -> None:
         due = time.monotonic() - self.saved_at >= interval
-        signal_number, save = largest([self.signal_number, due], task.device)
+        signal_number, save = self.vote.largest([self.signal_number, due])
         if signal_number or save:
             self._save_last(trainer, task)
         if signal_number:
             raise Interrupted(
                 signal_number,
                 f"Stopped by {signal.Signals(signal_number).name} and saved. To go on, run:\n"
-                f"  {self.folder.resume_command()}",
+                f"  {self.folder.resume_command(self.extras['config'])}",
             )
 
     def _save_last(self, trainer: pl.Trainer, task: Any) -> None:

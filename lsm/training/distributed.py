@@ -1,10 +1,13 @@
 """Sums across processes. With one process each is the identity."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lsm.errors import TrainingError
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -32,10 +35,33 @@ def whole_batch(mine: Tensor, size: int) -> Tensor:
     return whole
 
 
-def largest(values: list[int], device: torch.device) -> list[int]:
-    """Return each value's maximum over processes, so that all take the same decision."""
-    if rank_and_size()[1] == 1:
-        return values
-    shared = torch.tensor(values, device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.tolist()
+class HostVote:
+    """Lets all processes take one decision. Through NCCL, reading it would make the host wait for its GPU."""
+
+    def __init__(self) -> None:
+        self.group = dist.new_group(backend="gloo") if rank_and_size()[1] > 1 else None
+
+    def largest(self, values: list[int]) -> list[int]:
+        if self.group is None:
+            return values
+        shared = torch.tensor(values)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
+        return shared.tolist()
+
+
+@contextlib.contextmanager
+def in_company() -> Iterator[None]:
+    """Report the loss of another process plainly, and leave the group at the end."""
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo raises no error of its own kind.
+        if isinstance(error, dist.DistError) or (dist.is_initialized() and "gloo/transport" in str(error)):
+            raise TrainingError(
+                f"Another process of this run stopped or cannot be reached ({str(error).splitlines()[0]}). "
+                "The last checkpoint is intact: run the command again."
+            ) from error
+        raise
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()

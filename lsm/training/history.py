@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lsm.io.files import replacing
+from lsm.io.files import replacing, writing
 
 
 class HistoryLogger(Logger):
@@ -33,7 +33,7 @@ class HistoryLogger(Logger):
         if new := [name for name in metrics if name not in self.columns]:
             self.columns += new
             self._rewrite(self._read())
-        with self.path.open("a", newline="", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self.columns).writerow({"step": step, **metrics})
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,10 +7,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from lsm.errors import InputError
+from lsm.own_classes import named_classes
 
 LOCK = ".lock"
 
@@ -56,8 +58,9 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
-    def resume_command(self) -> str:
-        return f"python -m lsm.fit --resume {shlex.quote(str(self.path))}"
+    def resume_command(self, config: dict[str, Any]) -> str:
+        trust = [word for name in named_classes(config) for word in ("--trust", name)]
+        return shlex.join(["python", "-m", "lsm.fit", "--resume", str(self.path), *trust])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

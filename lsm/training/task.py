@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 import pytorch_lightning as pl
 import torch
@@ -13,6 +13,8 @@ from torchmetrics import Metric
 
 from lsm import options
 from lsm.errors import TrainingError
+from lsm.memory import require_memory
+from lsm.own_classes import require_trust
 from lsm.training.batches import Batch, Content, Loader, Shuffle
 from lsm.training.data import Data, Schema
 from lsm.training.distributed import sum_in_place
@@ -21,6 +23,7 @@ from lsm.training.noise import RowNoise
 FORMAT_VERSION = 1
 # Held-out figures draw their noise from here, so that they do not vary from epoch to epoch.
 EVALUATION_EPOCH = -1
+AFTER_NAN = "The last checkpoint is from before that. Look for extreme values in the data, or lower the learning rate."
 
 
 @dataclasses.dataclass
@@ -53,6 +56,7 @@ class Task(pl.LightningModule, Generic[Content]):
         self.automatic_optimization = False
         self.schema: Schema = {}
         self.seed = 0
+        self.memory = 0.0  # The bytes that training is expected to take beside the data.
         self.progress = Progress()
         self.figures: dict[str, float] = {}  # From the latest validation or test.
         self.shown: dict[str, float] = {}  # The latest of everything logged.
@@ -103,7 +107,14 @@ class Task(pl.LightningModule, Generic[Content]):
         self.check_data(data)
         self.settle_options(data)
         self._build_seeded()
+        # Weights, gradients, two moments, and a checkpoint's copy.
+        self.reserve(7.0 * sum(weight.nbytes for weight in self.parameters()), "This model", "Make it smaller.")
         self.initialise(data)
+
+    def reserve(self, size: float, job: str, fix: str) -> None:
+        """Count `size` bytes towards the memory that training needs, and refuse if that is too much."""
+        self.memory += size
+        require_memory(self.memory, job, fix)
 
     def _build_seeded(self) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -130,8 +141,19 @@ class Task(pl.LightningModule, Generic[Content]):
         if not self.schema:
             self.prepare(self.data, torch.initial_seed() % 2**32)
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, trust: Collection[str] = (), **given: Any) -> Self:
+        """As in Lightning, but a checkpoint imports only the classes in `trust`, and never unpickles code."""
+        stored = torch.load(checkpoint_path, map_location="meta", weights_only=True)
+        require_trust(stored.get("hyper_parameters"), trust, checkpoint_path)
+        given["weights_only"] = True
+        return super().load_from_checkpoint(checkpoint_path, *args, **given)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_finite()
+        # A step on a bad gradient shows in the loss only at the next one.
+        if not torch.stack([weight.sum() for weight in self.parameters()]).isfinite().all():
+            raise TrainingError(f"The weights stopped being finite at step {self.progress.step}. {AFTER_NAN}")
         # Lightning cannot restart in mid-epoch exactly. It is always put at an epoch's start instead,
         # and the batches already done are passed over.
         del checkpoint["loops"]
@@ -243,10 +265,7 @@ class Task(pl.LightningModule, Generic[Content]):
         for step, names, values in unchecked:
             for name, value in zip(names, values.tolist(), strict=True):
                 if not math.isfinite(value):
-                    raise TrainingError(
-                        f"The loss term {name!r} became {value} at step {step}. The last checkpoint is from "
-                        "before that. Look for extreme values in the data, or lower the learning rate."
-                    )
+                    raise TrainingError(f"The loss term {name!r} became {value} at step {step}. {AFTER_NAN}")
 
     def record(self, figures: Mapping[str, float]) -> None:
         """Send figures to the loggers, the progress bar and any callback that monitors them."""

@@ -5,12 +5,14 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
@@ -73,7 +75,9 @@ def precision(options: dict[str, Any]) -> str:
     return PRECISIONS.get(str(options["precision"]), str(options["precision"]))
 
 
-def build_trainer(options: dict[str, Any], callbacks: Sequence[pl.Callback], loggers: Sequence[Logger]) -> pl.Trainer:
+def build_trainer(
+    options: dict[str, Any], folder: Path, callbacks: Sequence[pl.Callback], loggers: Sequence[Logger]
+) -> pl.Trainer:
     """Return a Trainer with the user's `options`, callbacks and loggers, and ours."""
     options = dict(options)
     callbacks = [*callbacks, *_listed(options.pop("callbacks"))]
@@ -83,9 +87,15 @@ def build_trainer(options: dict[str, Any], callbacks: Sequence[pl.Callback], log
         callbacks.append(StageProgress())
     if options["accelerator"] == "auto":
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    plugins = [AtomicCheckpointIO(), *_listed(options["plugins"])]
+    chosen = TorchElasticEnvironment.detect() or any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if SLURMEnvironment.detect() and not chosen:
+        # Lightning's own requeue saves in the middle of a step, and to a file that all jobs in a directory share.
+        plugins.append(SLURMEnvironment(auto_requeue=False))
     options.update(
+        default_root_dir=folder,
         logger=[*loggers, *_listed(options["logger"])],
-        plugins=[AtomicCheckpointIO(), *_listed(options["plugins"])],
+        plugins=plugins,
         max_epochs=-1 if options["max_epochs"] is None else options["max_epochs"],
         enable_model_summary=bool(options["enable_model_summary"]),
         precision=precision(options),

@@ -163,5 +163,5 @@ def test_images_come_back_as_images_through_the_chosen_convolutions():
     fitted = train("clvm/cvae", target=target, background=background, channels=[5], epochs=1)
 
     assert fitted.denoise().shape == target.shape
-    assert fitted.task.encoder.convolutions[0][0].out_channels == 5
+    assert fitted.task.encoder_net.convolutions[0][0].out_channels == 5
     assert "parts" in fitted.plots()

@@ -27,6 +27,7 @@ CHANGES = {
         "gp_epochs": 1,
         "gp_learning_rate": 0.1,
         "predictive_share": 0,
+        "weight_decay": 0.5,
     },
     "clvm": {
         "target_dim": 1,
@@ -69,7 +70,7 @@ CHANGES = {
     },
 }
 # These act only with other options, on images or on some processors. All but the last are tested elsewhere.
-ELSEWHERE = {"patience", "most_features", "sparsity_strength", "channels", "use_bfloat16"}
+ELSEWHERE = {"patience", "most_features", "sparsity_strength", "channels", "encoder", "decoder", "use_bfloat16"}
 
 
 def weights(arguments, run_dir):

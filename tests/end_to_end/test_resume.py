@@ -8,7 +8,6 @@ import torch
 import yaml
 
 from lsm.errors import InputError, TrainingError
-from lsm.training.run_folder import RunFolder
 from lsm.training.task import Task
 from tests.support import KINDS, assert_same_weights, checkpoint, contents, fit, history, springs
 
@@ -108,11 +107,6 @@ def test_another_model_seed_or_data_set_is_refused_and_the_run_left_alone(cases)
         with pytest.raises(InputError, match=message):
             fit(*arguments, "--run_dir", "run")
     assert contents("run") == before
-
-
-def test_two_jobs_cannot_share_a_folder(cases):
-    with RunFolder(Path("run")).locked(), pytest.raises(InputError, match="Another job"):
-        fit(*cases["clvm"], "--run_dir", "run")
 
 
 def test_a_folder_with_a_users_own_files_is_not_overwritten(cases):

@@ -25,7 +25,7 @@ def dense_terms(task, batch):
     factor = task.factor(batch.content)
     covariance = factor @ factor.T + task.latent_noise() * torch.eye(len(factor)).double()
     gaussian = MultivariateNormal(factor.new_zeros(len(factor)), covariance)
-    likelihood = Normal(task.decoder(latents), task.log_noise.exp())
+    likelihood = Normal(task.decoder_net(latents), task.log_noise.exp())
     return {
         "reconstruction": -likelihood.log_prob(task.standardise(batch.content.samples)).sum(),
         "prior": -gaussian.log_prob(latents.T).sum(),

@@ -27,13 +27,13 @@ def looped_messages(network, nodes, edges, graph):
 @pytest.mark.parametrize("silent", [False, True])
 @pytest.mark.parametrize("width", [5, 32])
 def test_markov_decoder_is_the_plain_loop_with_a_true_state_every_few_steps(silent, width):
-    graph, decoder = Graph(3), paper.MarkovDecoder(2, width, 3, silent)
+    graph, decoder = Graph(3), paper.MarkovDecoder(paper.MarkovChange(2, width, 3, silent))
     states, edges = torch.randn(3, 1, 9, 2), torch.rand(6, 1, 3)
     expected = []
     for frame in range(8):
         state = states[:, 0, frame] if frame % 3 == 0 else expected[-1]
-        heard = looped_messages(decoder.messages, state, edges[:, 0], graph)
-        expected.append(state + decoder.output(torch.cat([state, heard], dim=1)))
+        heard = looped_messages(decoder.change.messages, state, edges[:, 0], graph)
+        expected.append(state + decoder.change.output(torch.cat([state, heard], dim=1)))
 
     torch.testing.assert_close(decoder(states, edges, graph, 3)[:, 0], torch.stack(expected, dim=1))
 
@@ -78,7 +78,7 @@ def test_loss_terms_are_the_negative_elbo_with_the_sparse_prior():
 
     terms = task.losses(scaled, logits, edges)
 
-    likelihood = Normal(task.state_decoder(scaled, edges, task.graph(4), 10), 0.1)
+    likelihood = Normal(task.decoder_net(scaled, edges, task.graph(4), 10), 0.1)
     torch.testing.assert_close(
         4 * terms["nll"], -likelihood.log_prob(scaled[:, :, 1:]).sum((0, 2, 3)), rtol=1e-4, atol=1e-3
     )
