@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -54,25 +53,36 @@ def as_flags(options, folder):
     return flags
 
 
-def fit(preset, run_dir, seed=0, **options):
-    """Run lsm.fit with W&B offline. Return its metrics, with `seconds` for the whole command and `gigabytes`."""
+def python(*words):
+    """Run Python with W&B offline. Return its `seconds`, and its peak memory in `gigabytes`."""
     environment = {**os.environ, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryFile("w+") as log:
-        flags = as_flags({"config": preset, "run_dir": run_dir, "seed_everything": seed, **options}, Path(inputs))
-        started, peak = time.monotonic(), 0
-        process = psutil.Popen(
-            [sys.executable, "-m", "lsm.fit", *flags], env=environment, stdout=log, stderr=subprocess.STDOUT
-        )
-        while process.poll() is None:
-            # Pages of a mapped file count as resident, but the system can drop them at any time.
-            memory = process.memory_info()
-            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
-            time.sleep(0.05)
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.monotonic()
+        process = psutil.Popen([sys.executable, *map(str, words)], env=environment, stdout=log, stderr=log)
+        peak = peak_memory(process, lambda: process.poll() is None)
         seconds = time.monotonic() - started
         if process.returncode:
             log.seek(0)
             raise RuntimeError(log.read())
-    return json.loads(Path(run_dir, "metrics.json").read_text()) | {"seconds": seconds, "gigabytes": peak / 1e9}
+    return {"seconds": seconds, "gigabytes": peak / 1e9}
+
+
+def peak_memory(process, running):
+    peak = 0
+    while running():
+        # Pages of a mapped file count as resident, but the system can drop them at any time.
+        memory = process.memory_info()
+        peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+        time.sleep(0.02)
+    return peak
+
+
+def fit(preset, run_dir, seed=0, **options):
+    """Run lsm.fit. Return its metrics, with the time and the memory of the whole command."""
+    with tempfile.TemporaryDirectory() as inputs:
+        flags = as_flags({"config": preset, "run_dir": run_dir, "seed_everything": seed, **options}, Path(inputs))
+        cost = python("-m", "lsm.fit", *flags)
+    return json.loads(Path(run_dir, "metrics.json").read_text()) | cost
 
 
 def tabulate(chosen, measure):

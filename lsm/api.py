@@ -65,6 +65,10 @@ def train(preset: str | Path, **options: Any) -> Any:
         if (value := named.get(f"data.{name}")) is not None and not is_path(value)
     }
     named |= {f"data.{name}": IN_MEMORY for name in in_memory}
+    # A config holds only plain values, so callbacks and loggers that exist already go beside it.
+    objects = {
+        name: named.pop(f"trainer.{name}") for name in ("callbacks", "logger") if _is_live(named.get(f"trainer.{name}"))
+    }
     messages = contextlib.nullcontext() if named.get("trainer.enable_progress_bar") is False else printing()
     with tempfile.TemporaryDirectory() as scratch, quiet_lightning(), messages:
         kept = named.get("run_dir") is not None
@@ -72,7 +76,7 @@ def train(preset: str | Path, **options: Any) -> Any:
         if not kept:
             named = {"wandb.mode": "disabled", **named, "run_dir": scratch}
         overrides = {name: plain(value) for name, value in named.items()}
-        run = Run(Request(["--config", str(preset)], overrides=overrides), in_memory)
+        run = Run(Request(["--config", str(preset)], overrides=overrides), in_memory, objects)
         if run.trainer.world_size > 1:
             # Lightning would start the caller's whole script again in each process.
             raise InputError("lsm.train uses one device. For several, run python -m lsm.fit, then lsm.load.")
@@ -91,6 +95,11 @@ def load(run_dir_or_checkpoint: str | Path, device: str = "cpu", trust: Collecti
     from lsm.fitted import load_fitted
 
     return load_fitted(run_dir_or_checkpoint, device, trust)
+
+
+def _is_live(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(not isinstance(item, str | dict | bool | None) for item in items)
 
 
 def _full_name(name: str, owners: list[tuple[str, Any]]) -> str:

@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import gc
 import json
+import os
 import platform
 import sys
 from collections.abc import Callable
@@ -42,6 +43,8 @@ For a preset's options: python -m lsm.fit --config PRESET --help"""
 def main(command: Callable[[list[str]], None]) -> None:
     """Run a command, turning the failures that a user can act on into a message and a status."""
     _keep_freed_memory()
+    # Idle threads spin for milliseconds by default. Beside other busy programs, that slows small steps a hundredfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Importing torch makes a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(100_000)
     try:
@@ -139,12 +142,13 @@ def _open_run(command: str, description: str, arguments: list[str]) -> tuple["Fi
     import torch
 
     from lsm.fitted import load_fitted
-    from lsm.parser import StrictParser, flag_names, flag_values
+    from lsm.parser import StrictParser, describe_options_if_asked, flag_names, flag_values
 
     fitted = load_fitted(arguments[0], trust=[value for _, value in flag_values(arguments, "--trust")])
     flags = set(flag_names(arguments))
     of_run, for_files = fitted.data_classes()
     names_files = any(f"data.{name}" in flags for name in for_files.inputs) or flags == {"help"}
+    describe_options_if_asked(arguments)
     parser = StrictParser(description=description, usage=usage)
     parser.add_class_arguments(for_files if names_files else of_run, "data")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="Where to compute.")

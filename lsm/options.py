@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from lsm.errors import InputError
 
@@ -28,6 +28,17 @@ NonNegative = Annotated[float, Range("at least 0", lambda value: 0 <= value < fl
 Fraction = Annotated[float, Range("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
 
+WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list in brackets and quotes, such as '[a,b]' or '[1,2]'",
+    dict: "a class, with .class_path after the option's name",
+    type(None): "null",
+}
+
+
 def values(options: Any) -> dict[str, Any]:
     return {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
 
@@ -40,6 +51,20 @@ def check_ranges(options: Any, group: str) -> None:
             for item in value if isinstance(value, list) else [value]:
                 if item is not None and not allowed.allows(item):
                     raise InputError(f"--{group}.{field.name} is {value}, but must be {allowed.description}.")
+
+
+def in_words(annotation: Any) -> Iterator[str]:
+    """Say what values a type allows."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        yield from map(str, parts)
+    elif (origin or annotation) in WORDS:
+        yield WORDS[origin or annotation]
+    elif parts:
+        for part in parts[:1] if origin is Annotated else parts:
+            yield from in_words(part)
+    else:
+        yield "a value that --help lists"
 
 
 def _ranges(annotation: Any) -> Iterator[Range]:

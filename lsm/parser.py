@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from argparse import ArgumentError
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,12 +12,10 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
-from lsm import presets
+from lsm import options, presets
 from lsm.errors import InputError, suggest
 from lsm.training import trainer
 from lsm.training.tracking import WandbOptions
-
-set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 GROUPS = ("data", "model", "trainer", "wandb")
 
@@ -25,7 +24,14 @@ class StrictParser(LightningArgumentParser):
     """Raises InputError, and suggests the right name for a misspelt option."""
 
     def error(self, message: str, ex: Exception | None = None) -> Any:
-        raise InputError(" ".join(message.replace("Parser key", "Option").split())) from ex
+        text = " ".join(message.split())
+        if found := re.match(r'Parser key "([^"]+)": .*?(?:Got value|Given value): (.*)', text):
+            raise InputError(f"--{found[1]} cannot be {found[2]!r}. {self.expected(found[1])}") from ex
+        raise InputError(text.replace("Parser key", "Option")) from ex
+
+    def expected(self, name: str) -> str:
+        kind = getattr(self._option_string_actions.get(f"--{name}"), "_typehint", None)
+        return f"Give {' or '.join(dict.fromkeys(options.in_words(kind)))}."
 
     def names(self) -> list[str]:
         return [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
@@ -83,6 +89,7 @@ class FitCLI(LightningCLI):
         names_files = any(f"data.{name}" in given for name in for_files.inputs)
         self.dataset = own if names_files else str(chosen.get("dataset") or own)
         self.classes = presets.classes(self.task, self.dataset)
+        describe_options_if_asked(request.arguments)
         super().__init__(
             self.classes.task,
             self.classes.data,
@@ -147,6 +154,12 @@ class FitCLI(LightningCLI):
     def trainer_options(self) -> dict[str, Any]:
         only_trainer = Namespace(trainer=self.config.trainer)
         return self.parser.instantiate_classes(only_trainer, instantiate_groups=False).trainer.as_dict()
+
+
+def describe_options_if_asked(arguments: list[str]) -> None:
+    # Finding the options' docstrings means parsing the source of every base class.
+    if {"-h", "--help"} & set(arguments):
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 
 def flag_names(arguments: list[str]) -> list[str]:

@@ -34,10 +34,13 @@ UNSAVED = ("run_dir", "ckpt_path", "dry_run")
 class Run:
     """Checks everything on creation, and writes nothing until `fit`.
 
-    `in_memory` holds the data that a Python caller passed in place of paths, by option.
+    `in_memory` holds the data that a Python caller passed in place of paths, by option, and `objects` any
+    callbacks and loggers.
     """
 
-    def __init__(self, request: Request, in_memory: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, request: Request, in_memory: dict[str, Any] | None = None, objects: dict[str, Any] | None = None
+    ) -> None:
         cli = FitCLI(request)
         self.config = cli.plain_config()
         run_dir, ckpt_path, self.dry_run = (self.config.pop(name) for name in UNSAVED)
@@ -45,7 +48,7 @@ class Run:
         self.folder = (
             RunFolder(Path(run_dir).expanduser()) if run_dir else RunFolder.unused(f"{presets.family(cli.task)}-{name}")
         )
-        trainer_options = cli.trainer_options()
+        trainer_options = cli.trainer_options() | (objects or {})
         trainers.check_options(trainer_options)
         self.task = cli.classes.task(**self.config["model"])
         self.data = cli.classes.data(**{**self.config["data"], **(in_memory or {})})

@@ -71,15 +71,13 @@ def infer(
     """
     level = values.new_ones(len(values)) if level is None else level
     loadings, precision = parameters.loadings[:, :factors], (-parameters.log_noise).exp()
-    centred = torch.addr(values, level, parameters.means[:, 0 if is_target else 1], alpha=-1)
+    centred = values.addcmul(level[:, None], parameters.means[:, 0 if is_target else 1].contiguous(), value=-1)
     uncertainty = parameters.covariance()
-    gaps = values.isnan()
-    if gaps.any():
-        observed = (~gaps).to(values)
-        centred.masked_fill_(gaps, 0)
+    if (observed := _observed(values)) is not None:
+        centred.nan_to_num_()
         second = loadings[:, :, None] * loadings[:, None, :]
         second = second if uncertainty is None else second.add_(uncertainty[:, :factors, :factors])
-        gram = ((observed * precision) @ second.flatten(1)).view(len(values), factors, factors)
+        gram = _weighted_sums(observed, second.mul_(precision[:, None, None]))
     else:
         observed = values.new_ones(1, values.shape[1])
         gram = (loadings.T * precision @ loadings)[None]
@@ -100,6 +98,21 @@ def infer(
         constant = constant + shape * (1 + (weight / shape).log()) - freedom / 2 * weight
     log_likelihood = level.square() * constant - weight * (energy - (mean * pull).sum(1)) / 2
     return Latents(mean, covariance, weight.expand(len(values)), log_likelihood)
+
+
+def _observed(values: Tensor) -> Tensor | None:
+    """Return 1 for a value and 0 for a gap, or None if there are no gaps. Arithmetic is faster than masks."""
+    return values.mul(0).add_(1).nan_to_num_() if values.sum().isnan() else None
+
+
+def _weighted_sums(weights: Tensor, matrices: Tensor) -> Tensor:
+    """Return weights @ matrices, over the first axis of symmetric matrices, for the work of one triangle."""
+    size = matrices.shape[1]
+    upper, right = torch.triu_indices(size, size, device=matrices.device)
+    place = upper.new_empty(size, size)
+    place[upper, right] = place[right, upper] = torch.arange(len(upper), device=matrices.device)
+    triangles = matrices.flatten(1).gather(1, (upper * size + right).expand(len(matrices), -1))
+    return (weights @ triangles).gather(1, place.flatten().expand(len(weights), -1)).view(-1, size, size)
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -131,12 +144,11 @@ def accumulate(totals: Statistics, values: Tensor, level: Tensor, latents: Laten
             return weights.sum() * latents.covariance[0]
         return torch.tensordot(weights, latents.covariance, dims=1)
 
-    gaps = values.isnan()
-    if gaps.any():
-        observed, values = (~gaps).to(values), values.masked_fill(gaps, 0)
+    if (observed := _observed(values)) is not None:
+        values = values.nan_to_num()
         moments = weighted[:, :, None] * regressors[:, None, :]
         moments[:, :factors, :factors] += latents.weight[:, None, None] * latents.covariance
-        totals.moments.flatten(1).addmm_(observed.T, moments.flatten(1))
+        totals.moments.add_(_weighted_sums(observed.T, moments))
         totals.counts.add_(observed.sum(0))
     else:
         totals.moments.add_(weighted.T @ regressors)

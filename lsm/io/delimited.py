@@ -19,6 +19,8 @@ SEPARATORS = ("\t", ";", ",", "|")
 NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 # The layout is judged from this many lines.
 SAMPLE_LINES = 40
+DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+PERHAPS_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -29,8 +31,11 @@ class TableFormat(NamedTuple):
     encoding: str | None = None
 
 
-def read_delimited(path: Path, layout: TableFormat, is_text: Callable[[str], bool]) -> pd.DataFrame:
-    """Return the rows indexed by line number. Columns whose name `is_text` stay exactly as typed."""
+def read_delimited(path: Path, layout: TableFormat, is_text: Callable[[str], bool]) -> tuple[pd.DataFrame, bool]:
+    """Return the rows indexed by line number, and whether their numbers were read with decimal commas.
+
+    Columns whose name `is_text` stay exactly as typed.
+    """
     stated = [layout.encoding] if layout.encoding else []
     decoded = UnicodeDammit(read_bytes(path), stated, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
@@ -48,10 +53,13 @@ def read_delimited(path: Path, layout: TableFormat, is_text: Callable[[str], boo
     # One more than the header has, as some programs end each row with a separator.
     width = max(len(names), *map(len, sample[skipped:]), 0) + 1
     names += [""] * (width - len(names))
+    cells = [cell for row in sample[skipped:] for name, cell in zip(names, row, strict=False) if not is_text(name)]
+    commas = separator != "," and layout.decimal != "." and _has_only_decimal_commas(cells)
     try:
         frame = pd.read_csv(
             io.StringIO(text),
             sep=separator,
+            decimal="," if commas else ".",
             header=None,
             names=range(width),
             index_col=False,
@@ -72,7 +80,12 @@ def read_delimited(path: Path, layout: TableFormat, is_text: Callable[[str], boo
         raise InputError(f"{path} has a quotation mark that is never closed. Close or remove it.")
     frame.columns = pd.Index(names)
     frame.index += skipped + 1
-    return frame
+    return frame, commas
+
+
+def _has_only_decimal_commas(cells: list[str]) -> bool:
+    sure = any(DECIMAL_COMMA.fullmatch(cell) and not PERHAPS_THOUSANDS.fullmatch(cell) for cell in cells)
+    return sure and not any("." in cell and NUMBER.fullmatch(cell.strip()) for cell in cells)
 
 
 def find_header(path: Path, sample: Sequence[Sequence[str]], stated: int | None) -> tuple[int, list[str]]:

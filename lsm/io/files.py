@@ -78,15 +78,19 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path beside `path` that takes its place once it is written whole."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path beside `path` that takes its place once it is written whole.
+
+    A `durable` file also survives a loss of power, at the cost of a wait for the disk.
+    """
     partial = path.with_name(f".partial-{path.name}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
+            if durable:
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -21,7 +21,8 @@ FRAME_MILLISECONDS = 100
 
 def write_files(files: Mapping[str, Any], folder: Path) -> None:
     for name, content in files.items():
-        with replacing(folder / name) as partial:
+        # Results can be made again from a checkpoint, and there may be thousands.
+        with replacing(folder / name, durable=False) as partial:
             _write(content, partial)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lsm.errors import InputError, import_extra, suggest
-from lsm.io.delimited import SAMPLE_LINES, TableFormat, find_header, read_delimited
+from lsm.io.delimited import DECIMAL_COMMA, PERHAPS_THOUSANDS, SAMPLE_LINES, TableFormat, find_header, read_delimited
 from lsm.io.files import existing, is_path, kind, label, reading
 
 __all__ = ["INDEX", "Table", "TableFormat", "is_table", "read_table"]
@@ -18,6 +18,7 @@ __all__ = ["INDEX", "Table", "TableFormat", "is_table", "read_table"]
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".parquet", *SPREADSHEETS)
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "?", "-", "--", "."}
+THOUSANDS = r"(?<=\d),(?=\d{3}\b)"
 SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 # The name of a first column that has none, as pandas and R write their row labels.
 INDEX = "index"
@@ -30,8 +31,13 @@ def loose(name: str) -> str:
 class Table:
     """A frame whose index holds each row's line or row number in the source."""
 
-    def __init__(self, frame: pd.DataFrame, name: str, row_word: str, decimal: str | None = None) -> None:
-        self.frame, self.name, self.row_word, self.decimal = frame, name, row_word, decimal
+    def __init__(
+        self, frame: pd.DataFrame, name: str, row_word: str, decimal: str | None = None, commas_read: bool = False
+    ) -> None:
+        self.frame, self.name, self.row_word = frame, name, row_word
+        self.decimal = "," if commas_read else decimal
+        # Whether a fraction in a column of numbers was written with a point.
+        self.points_read = row_word == "line" and not commas_read
         self.columns: list[str] = list(frame.columns)
         self._exact = set(self.columns)
         self._loose = collections.defaultdict(list)
@@ -88,16 +94,23 @@ class Table:
         plain = np.array([_holds_numbers(dtype) for dtype in frame.dtypes], dtype=bool)
         values = np.empty(frame.shape)
         values[:, plain] = frame.loc[:, plain].to_numpy(np.float64, na_value=np.nan)
-        texts = {index: _cleaned(frame.iloc[:, index]) for index in np.flatnonzero(~plain).tolist()}
-        comma = self._uses_decimal_comma(list(texts.values()))
-        for index, cells in texts.items():
-            written = cells.str.replace("," if comma else r"(?<=\d),(?=\d{3}\b)", "." if comma else "", regex=True)
-            values[:, index], unread = _parse(written)
-            if unread.any():
-                row = int(unread.argmax())
-                raise InputError(f"{self.place(row, columns[index])} holds {cells.iloc[row]!r}, not a number. {fix}")
+        # Most cells of a column with words for its gaps are plain numbers, so only the others get a closer look.
+        odd = {}
+        for index in np.flatnonzero(~plain).tolist():
+            cells = _as_strings(frame.iloc[:, index])
+            values[:, index] = pd.to_numeric(cells, errors="coerce")
+            odd[index] = _cleaned(cells[np.isnan(values[:, index])])
+        comma = self._uses_decimal_comma(list(odd.values()))
         if comma:
-            self._refuse_points(columns, values, plain, texts)
+            self._refuse_points(frame, values, plain)
+        for index, cells in odd.items():
+            rows = np.flatnonzero(np.isnan(values[:, index]))
+            written = cells.str.replace(",", ".") if comma else cells.str.replace(THOUSANDS, "", regex=True)
+            values[rows, index], unread = _parse(written)
+            if unread.any():
+                first = int(unread.argmax())
+                place = self.place(rows[first], columns[index])
+                raise InputError(f"{place} holds {cells.iloc[first]!r}, not a number. {fix}")
         if np.isinf(values).any():
             row, index = np.argwhere(np.isinf(values))[0]
             raise InputError(f"{self.place(row, columns[index])} is infinite. Correct it, or leave it empty.")
@@ -115,8 +128,8 @@ class Table:
             return self.decimal == ","
         doubtful = None
         for cells in texts:
-            with_comma = cells[cells.str.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?")]
-            if not with_comma.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
+            with_comma = cells[cells.str.fullmatch(DECIMAL_COMMA.pattern)]
+            if not with_comma.str.fullmatch(PERHAPS_THOUSANDS.pattern).all():
                 return True
             doubtful = with_comma if len(with_comma) else doubtful
         if doubtful is not None:
@@ -126,16 +139,14 @@ class Table:
             )
         return False
 
-    def _refuse_points(
-        self, columns: Sequence[str], values: NDArray, plain: NDArray, texts: dict[Any, pd.Series]
-    ) -> None:
-        pointed = (values % 1 > 0) & plain & (self.row_word == "line")
-        for index, cells in texts.items():
-            pointed[:, index] = cells.str.contains(r"\d\.\d")
+    def _refuse_points(self, frame: pd.DataFrame, values: NDArray, plain: NDArray) -> None:
+        pointed = (values % 1 > 0) & plain & self.points_read
+        for index in np.flatnonzero(~plain).tolist():
+            pointed[:, index] = _as_strings(frame.iloc[:, index]).str.contains(r"\d\.\d")
         if pointed.any():
             row, index = np.argwhere(pointed)[0]
             raise InputError(
-                f"{self.place(row, columns[index])} has a point, but the table's decimal mark is a comma. "
+                f"{self.place(row, frame.columns[index])} has a point, but the table's decimal mark is a comma. "
                 "Save it with one decimal mark and no thousands separator."
             )
 
@@ -146,7 +157,7 @@ def is_table(source: Any) -> bool:
 
 def read_table(source: Any, option: str, layout: TableFormat, text: Collection[str | None] = ()) -> Table:
     """Read a file or wrap a DataFrame. Columns named in `text` keep their spelling, such as 007."""
-    name, row_word = label(source, option), "row"
+    name, row_word, commas_read = label(source, option), "row", False
     if isinstance(source, pd.DataFrame):
         frame = _from_frame(source)
     elif not is_table(source):
@@ -161,9 +172,10 @@ def read_table(source: Any, option: str, layout: TableFormat, text: Collection[s
                 frame = _from_spreadsheet(path, layout)
             else:
                 kept = {loose(column) for column in text if column} | {""}
-                frame, row_word = read_delimited(path, layout, lambda column: loose(column) in kept), "line"
+                frame, commas_read = read_delimited(path, layout, lambda column: loose(column) in kept)
+                row_word = "line"
         frame = _without_blanks(frame, blank_rows=kind(path) != ".parquet")
-    table = Table(_named(frame, name), name, row_word, layout.decimal)
+    table = Table(_named(frame, name), name, row_word, layout.decimal, commas_read)
     _refuse_summary_row(table)
     return table
 
@@ -235,9 +247,12 @@ def _as_typed(cell: Any) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
 
 
+def _as_strings(cells: pd.Series) -> pd.Series:
+    return cells.astype(object).where(cells.notna(), "").astype(str)
+
+
 def _cleaned(cells: pd.Series) -> pd.Series:
-    text = cells.astype(object).where(cells.notna(), "").astype(str)
-    return text.str.strip().str.replace("\N{MINUS SIGN}", "-")
+    return _as_strings(cells).str.strip().str.replace("\N{MINUS SIGN}", "-")
 
 
 def _parse(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

@@ -145,7 +145,7 @@ class NRI(EdgeTask):
     def edge_terms(self, states: Tensor, noise: RowNoise, done: float) -> dict[str, Tensor]:
         """Return the negative ELBO's terms, summed over sequences, in nats an object and frame."""
         assert self.frames_per_step is not None
-        self.judge.audible[0] = done >= ALL_TYPES_FROM and not self.silent_first_type
+        self.judge.audible[0].fill_(done >= ALL_TYPES_FROM and not self.silent_first_type)
         self.judge.refined.fill_(min(1.0, max(0.0, (done - REFINE_FROM) / REFINE_OVER)))
         graph, frames = self.graph(states.shape[2]), random_starts(states, noise, self.frames_per_step, 1)
         recent, following = recent_frames(states, frames)

@@ -20,7 +20,9 @@ def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
 
 def take_rows(content: Any, rows: Tensor) -> Any:
     """Return some rows of each tensor in a NamedTuple."""
-    return content._make(part[send(rows, part.device)] if isinstance(part, Tensor) else part for part in content)
+    return content._make(
+        part.index_select(0, send(rows, part.device)) if isinstance(part, Tensor) else part for part in content
+    )
 
 
 class Batch(Generic[Content]):

@@ -85,7 +85,7 @@ class WandbTracker(Logger):
         self.parting = ""  # What to tell the user at the end.
         self._jobs: queue.SimpleQueue[Callable[[Any], Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._checkpoints_sent_at = time.monotonic()
+        self._checkpoints_sent_at, self._exit_code = time.monotonic(), 1
 
     def start(self, run_id: str, config: dict[str, Any]) -> None:
         if self.options.mode != "disabled":
@@ -110,11 +110,11 @@ class WandbTracker(Logger):
         def send(run: Any) -> None:
             import wandb
 
-            media: dict[str, Any] = {f"plots/{name}": wandb.Image(str(path)) for name, path in pictures.items()}
-            for name, table in tables.items():
-                media[f"tables/{name}"] = wandb.Table(dataframe=table.iloc[:TABLE_ROWS, :TABLE_COLUMNS])
+            run.log({f"plots/{name}": wandb.Image(str(path)) for name, path in pictures.items()})
             run.summary.update(dict(summary))
-            run.log(media)
+            # These come last, as they need an answer from the server.
+            parts = {name: table.iloc[:TABLE_ROWS, :TABLE_COLUMNS] for name, table in tables.items()}
+            run.log({f"tables/{name}": wandb.Table(dataframe=part) for name, part in parts.items()})
 
         self._submit(send)
 
@@ -122,17 +122,22 @@ class WandbTracker(Logger):
         if self._thread is None:
             return
         self._submit(self._send_checkpoints)
-        self._submit(lambda run: self._finish(run, exit_code))
+        self._exit_code = exit_code
         self._jobs.put(None)
         self._thread.join(2 * CONNECT_SECONDS + self.options.upload_seconds)
+        if self._thread.is_alive():
+            self._note_unfinished()
         if self.parting:
             log.info(self.parting)
 
-    def _finish(self, run: Any, exit_code: int) -> None:
+    def _finish(self, run: Any) -> None:
         try:
-            run.finish(exit_code)
+            run.finish(self._exit_code)
         except TimeoutError:
-            self.parting = f"W&B has not finished uploading. To upload the rest: {self._sync_command('run')}"
+            self._note_unfinished()
+
+    def _note_unfinished(self) -> None:
+        self.parting = f"W&B has not finished uploading. To upload the rest: {self._sync_command('*run')}"
 
     def _sync_command(self, prefix: str) -> str:
         return f"wandb sync {shlex.quote(str(self.folder.path / 'wandb'))}/{prefix}-*"
@@ -157,8 +162,11 @@ class WandbTracker(Logger):
         try:
             run = self._open(run_id, config)
             run.define_metric("*", step_metric="trainer/global_step")
-            while (job := self._jobs.get()) is not None:
-                job(run)
+            try:
+                while (job := self._jobs.get()) is not None:
+                    job(run)
+            finally:
+                self._finish(run)
         except Exception as error:
             log.warning(f"W&B failed ({error}). Training goes on, and metrics.csv has every value.")
 

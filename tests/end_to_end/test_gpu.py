@@ -1,9 +1,12 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import lsm
+from lsm.training.checkpoints import Checkpointer
 from tests.support import KINDS, checkpoint, fit
 
 pytestmark = pytest.mark.gpu
@@ -37,3 +40,22 @@ def test_a_model_from_the_gpu_scores_alike_on_either_device(arguments, precision
 
     for device in ("cpu", "cuda"):
         assert lsm.load("run", device).evaluate() == pytest.approx(figures("run"), rel=0.03, abs=0.02)
+
+
+# EM needs its objective on the host, to judge each leap.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("clvm", "clvm_complete", "clvm_variational")])
+def test_the_host_never_waits_for_the_gpu_within_an_epoch(kind, cases, monkeypatch):
+    batch_end, watched = Checkpointer.on_train_batch_end, []
+
+    def watch_the_next_step(self, trainer, task, outputs, batch, index):
+        batch_end(self, trainer, task)
+        watched.append(task.progress.epoch > 0 and index + 2 < trainer.num_training_batches)
+        torch.cuda.set_sync_debug_mode("warn" if watched[-1] else "default")
+        assert trainer.datamodule.content[0].is_cuda
+
+    monkeypatch.setattr(Checkpointer, "on_train_batch_end", watch_the_next_step)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(*cases[kind], *CUDA, "--trainer.log_every_n_steps", 10**6, "--trainer.max_epochs", 5, "--run_dir", "run")
+
+    assert any(watched)
+    assert {f"{item.filename}:{item.lineno}" for item in caught if "a synchronizing" in str(item.message)} == set()
