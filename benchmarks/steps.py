@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytorch_lightning as pl
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -129,5 +128,6 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--compile", choices=["default", "reduce-overhead"], help="try torch.compile on the networks")
     chosen = parser.parse_args()
-    table = pd.DataFrame({preset: measure(preset, chosen.device, chosen.compile) for preset in chosen.presets})
-    print(table.T.to_string(float_format="{:.3g}".format))
+    for preset in chosen.presets:
+        figures = measure(preset, chosen.device, chosen.compile)
+        print(preset, *(f"{name}={value:.3g}" for name, value in figures.items()), flush=True)

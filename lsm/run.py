@@ -141,6 +141,8 @@ class Run:
             if self._last_written() != self.last_written:
                 raise InputError(f"Another job wrote to {self.folder.path} while this one started. Start it again.")
             self._open_folder()
+            if publish:
+                log.info(f"{'Resuming' if self.previous else 'Writing to'} {self.folder.path}")
             exit_code = 1
             try:
                 fitted, progress = self._conclude(self._train())
@@ -169,7 +171,6 @@ class Run:
             write_checkpoint(best if same else self.previous, self.folder.best)
             write_checkpoint(self.previous, self.folder.last)
         self.tracker.start(self.extras["wandb_id"], self.config)
-        log.info(f"{'Resuming' if self.previous else 'Writing to'} {self.folder.path}")
 
     def _train(self) -> torch.device:
         if not self.dry_run and self._has_work():

@@ -1,4 +1,4 @@
-"""Classes as a user would write them. docs/python.md shows the first three."""
+"""Classes as a user would write them."""
 
 import math
 

@@ -26,6 +26,8 @@ def negative_binomial(counts: Tensor, log_mean: Tensor, log_dispersion: Tensor) 
 class CountVAE(NeuralTask):
     """A contrastive VAE for counts, such as those of single cells. Each row's total is taken as given."""
 
+    default_steps = 1000
+
     def settle_options(self, data: CountData) -> None:  # type: ignore[override]
         super().settle_options(data)
         self.shared_dim = self.shared_dim or SHARED_FACTORS

@@ -17,10 +17,9 @@ from lsm.training.metrics import Means
 from lsm.training.noise import RowNoise
 from lsm.training.task import warm_then_decay
 
-DEFAULT_STEPS = 3000
-# Over this share of training, the pull of t towards its prior rises from nothing. At full strength from the
-# start, it can silence t before the decoder has found a use for it.
-PRIOR_WARM_UP = 0.1
+# For this share of training t is free of its prior, whose pull then rises over as much again. Any pull at the
+# start can silence t before the decoder has found a use for it.
+FREE_SHARE = 0.05
 # A factor is in use if its mean varies more than this over the target's rows.
 ACTIVE_VARIANCE, ACTIVITY_ROWS = 0.01, 1000
 
@@ -40,6 +39,7 @@ class NeuralTask(ContrastTask):
     weight_decay: NonNegative = 0.1
     """AdamW's decay of the weight matrices."""
 
+    default_steps = 3000
     monitor = "loss"
     headline = ("train/loss", "val/loss")
 
@@ -69,7 +69,7 @@ class NeuralTask(ContrastTask):
         self.reserve(size, "A step", "Lower --data.batch_size, or give fewer features.")
         self.schema["steps_per_epoch"] = data.steps_per_epoch()
         if self.epochs is None:
-            self.epochs = min(200, max(3, math.ceil(DEFAULT_STEPS / data.steps_per_epoch())))
+            self.epochs = min(200, max(3, math.ceil(self.default_steps / data.steps_per_epoch())))
 
     def build_target_networks(self, inputs: list[int], outputs: list[int], channels: list[int]) -> None:
         assert self.hidden is not None
@@ -95,7 +95,9 @@ class NeuralTask(ContrastTask):
             }
             for decays in (True, False)
         ]
-        return torch.optim.AdamW([group | {"base_lr": self.learning_rate} for group in groups], fused=True)
+        # With a longer memory, the first large gradients would keep the steps small while the weights decay.
+        groups = [group | {"base_lr": self.learning_rate} for group in groups]
+        return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
     def terms_by_set(self, batch: Batch[Rows]) -> list[dict[str, Tensor]]:
         rows, noise = batch.content, self.noise(batch)
@@ -106,7 +108,7 @@ class NeuralTask(ContrastTask):
         terms = {name: (target[name].sum() + background[name].sum()) / batch.size for name in target}
         total_steps = self.planned_epochs() * self.schema["steps_per_epoch"]
         # Only the gradient is weakened, so that the logged terms stay those of the bound.
-        pull = min(1.0, self.progress.step / (PRIOR_WARM_UP * total_steps))
+        pull = min(1.0, max(0.0, self.progress.step / (FREE_SHARE * total_steps) - 1))
         terms["kl_target"] = terms["kl_target"].detach().lerp(terms["kl_target"], pull)
         self.update(self.backpropagate(terms), warm_then_decay(self.progress.step, total_steps))
 

@@ -125,7 +125,7 @@ class ContrastiveVAE(NeuralTask):
                 left = self.shared.unexplained(centred)
             inputs = torch.cat([part.unflatten(1, self.shape) for part in (centred, left * known)], dim=-1)
             own_mean, own_log_std = self.encoder_net(inputs).to(values.dtype).chunk(2, dim=1)
-            own, own_divergence = draw(own_mean, own_log_std - 1, noise, "target")
+            own, own_divergence = draw(own_mean, own_log_std - 3, noise, "target")
             own_part = self.target_response(own)
         # Hundreds of shared factors cancel to a small residual, which bfloat16 would lose.
         with self.shared.frozen(is_target), torch.autocast(self.device.type, enabled=False):

@@ -4,8 +4,10 @@ The judge fits single steps and shrugs off the rare hard ones, which is right fo
 forecast's error is made of just those steps, so a second network of the same form learns whole paths.
 """
 
+import copy
 import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +38,7 @@ INTERVAL_PATHS = 32
 LONGEST_BRIDGE = 4
 # Path losses shrink by decades as training goes on. A limit this low makes all gradients of one size.
 PATH_GRADIENT_NORM = 0.01
+PATH_NETWORKS = ("forecaster", "edgeless")
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -100,10 +103,13 @@ class NRI(EdgeTask):
         rows = len(self.graph(len(self.schema["objects"]))) if self.shared_graph else 1
         self.prior_logits = nn.Parameter(self.fixed_log_prior().repeat(rows, 1))
         self.best_judge = nn.Buffer(nn.utils.parameters_to_vector(self.judge_state()).detach())
+        # Those two as they were when best on validation data. An overfitted baseline would flatter the edges.
+        self.best = nn.ModuleDict({name: copy.deepcopy(getattr(self, name)) for name in PATH_NETWORKS})
+        self.best.requires_grad_(False)
+        self.best_losses = nn.Buffer(torch.full((len(PATH_NETWORKS),), math.inf))
         self.forecaster_is_better = nn.Buffer(torch.tensor(False))
-        self.edgeless_is_trained = nn.Buffer(torch.tensor(False))
         self.widening = nn.Buffer(torch.ones(self.schema["horizon"]))
-        self.path_means = Means(["path_loss_judge", "path_loss_forecaster"])
+        self.path_means = Means([f"path_loss_{name}" for name in ("judge", *PATH_NETWORKS)])
         # The judge is fixed while the forecaster trains, so what it infers is kept.
         self.training_edges: Tensor | None = None
         self.validation_edges: dict[tuple[int, ...], Tensor] = {}
@@ -112,7 +118,7 @@ class NRI(EdgeTask):
         return [*self.judge.parameters(), self.judge.audible, self.judge.refined, self.prior_logits]
 
     def configure_optimizers(self) -> Soap:
-        networks = [weight for weight in self.parameters() if weight is not self.prior_logits]
+        networks = [*self.judge.parameters(), *self.forecaster.parameters(), *self.edgeless.parameters()]
         return Soap([{"params": networks}, {"params": [self.prior_logits], "rotate": False}], self.learning_rate)
 
     def stage(self) -> str:
@@ -225,10 +231,6 @@ class NRI(EdgeTask):
             edges[batch.rows] = self.edge_probability(data.observed(batch.content.states)).transpose(0, 1)
         sum_in_place([edges])
         self.training_edges = edges
-        self.edgeless_is_trained.fill_(True)
-        # Validation decides, if there is any.
-        if not len(data.rows("val")):
-            self.forecaster_is_better.fill_(True)
 
     def path_terms(self, states: Tensor, noise: RowNoise, done: float) -> dict[str, Tensor]:
         """Return the mean path losses, summed over sequences. The paths grow over the stage's first quarter."""
@@ -253,22 +255,36 @@ class NRI(EdgeTask):
             key = (start, *batch.rows.tolist())
             if key not in self.validation_edges:
                 self.validation_edges[key] = self.edge_probability(states[:, :start])
-            for name, network in zip(self.path_means.names, (self.judge, self.forecaster), strict=True):
-                paths = self.paths(network, states[:, :start], horizon, self.validation_edges[key][:, :, None])
+            for name in self.path_means.names:
+                network = getattr(self, name.removeprefix("path_loss_"))
+                edges = self.validation_edges[key][:, :, None] if network.types else None
+                paths = self.paths(network, states[:, :start], horizon, edges)
                 last = torch.full((len(states), 1), start - 1, device=states.device)
                 self.path_means.update(name, *path_loss(paths, states, last, network.spread))
 
     def collect_figures(self) -> dict[str, float]:
         figures = super().collect_figures()
-        losses = [figures[name] for name in self.path_means.names if name in figures]
-        return figures | {"loss": min(losses)} if losses else figures
+        if "path_loss_judge" in figures:
+            figures["loss"] = min(
+                figures["path_loss_judge"], figures["path_loss_forecaster"], float(self.best_losses[0])
+            )
+        return figures
 
     def close_epoch(self) -> None:
-        if "path_loss_judge" in self.figures:
-            self.forecaster_is_better.fill_(self.figures["path_loss_forecaster"] < self.figures["path_loss_judge"])
+        validates = len(self.data.rows("val")) > 0
+        if self.stage() == "edges" or (validates and not self.figures):
+            return
+        # With nothing to validate on, the latest count as the best.
+        for index, name in enumerate(PATH_NETWORKS):
+            if (loss := self.figures.get(f"path_loss_{name}", 0.0)) <= self.best_losses[index]:
+                self.best[name].load_state_dict(getattr(self, name).state_dict())
+                self.best_losses[index] = loss
+                # This makes the epoch the best one, even if only the baseline has gained.
+                self.progress.best_score = math.inf
+        self.forecaster_is_better.fill_(self.best_losses[0] < self.figures.get("path_loss_judge", math.inf))
 
     def paths(
-        self, network: Dynamics, past: Tensor, horizon: int, edges: Tensor | None, disturb: Disturbance | None = None
+        self, network: Any, past: Tensor, horizon: int, edges: Tensor | None, disturb: Disturbance | None = None
     ) -> Tensor:
         # Where objects come and go, one that is missing has more likely left than slipped out of sight.
         gaps = self.schema["objects"] is not None and bool(past[:, -2:].isnan().any())
@@ -276,16 +292,16 @@ class NRI(EdgeTask):
         starts = torch.full((len(past), 1 if edges is None else edges.shape[2]), past.shape[1] - 1, device=past.device)
         return roll_out(network, past, starts, edges, self.graph(past.shape[2]), horizon, bridge, disturb)
 
-    def best_network(self) -> Dynamics:
-        return self.forecaster if self.forecaster_is_better else self.judge
+    def best_network(self) -> Any:
+        return self.best["forecaster"] if self.forecaster_is_better else self.judge
 
     def forecast(self, past: Tensor, horizon: int, edges: Tensor) -> Tensor:
         return self.paths(self.best_network(), past, horizon, edges[:, :, None])[:, 0]
 
     def rival_forecasts(self, past: Tensor, horizon: int) -> dict[str, Tensor]:
         rivals = super().rival_forecasts(past, horizon)
-        if self.edgeless_is_trained:
-            rivals["no_edges"] = self.paths(self.edgeless, past, horizon, None)[:, 0]
+        if self.best_losses.isfinite().all():
+            rivals["no_edges"] = self.paths(self.best["edgeless"], past, horizon, None)[:, 0]
         return rivals
 
     def margins(self, past: Tensor, horizon: int) -> tuple[Tensor, Tensor]:

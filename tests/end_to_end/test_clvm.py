@@ -1,3 +1,5 @@
+import base64
+import re
 from pathlib import Path
 
 import numpy as np
@@ -165,3 +167,6 @@ def test_users_text_stays_text_in_the_report():
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert "遺伝子" in page
+    pictures = [base64.b64decode(text).decode() for text in re.findall(r'svg\+xml;base64,([^"]+)', page)]
+    assert any("遺伝子</text>" in picture for picture in pictures)
+    assert not any("<script>" in picture for picture in pictures)

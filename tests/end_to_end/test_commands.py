@@ -215,3 +215,31 @@ def test_lightnings_own_trainer_and_loading_work(cases):
     loaded = GPPVAE.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert loaded.progress.finished
     assert trainer.test(loaded, datamodule=data, verbose=False) == trainer.test(task, datamodule=data, verbose=False)
+
+
+def test_python_prints_what_it_understood_unless_told_not_to_and_takes_live_callbacks(cases, capsys):
+    import logging
+
+    import pytorch_lightning as pl
+
+    epochs = []
+    count = pl.callbacks.LambdaCallback(on_train_epoch_start=lambda *_: epochs.append(1))
+    log = logging.getLogger("lsm")
+
+    train("nri/default", path=cases["nri"][3], epoch_steps=1, max_epochs=2, callbacks=[count])
+    assert (capsys.readouterr().out, len(epochs)) == ("", 2)
+    train("nri/default", path=cases["nri"][3], dry_run=True, enable_progress_bar=True)
+
+    assert "30 sequences of 3 objects" in (output := capsys.readouterr().out)
+    assert "Training needs about" in output
+    assert (log.handlers, log.level, log.propagate) == ([], logging.NOTSET, True)
+
+
+def test_every_preset_has_a_return_type():
+    from typing import get_args
+
+    from lsm import api
+
+    typed = [name for kind in (api.GPPVAEPreset, api.CLVMPreset, api.NRIPreset) for name in get_args(kind)]
+
+    assert sorted(typed) == sorted(presets.presets())

@@ -165,3 +165,19 @@ def test_real_football_names_the_column_that_only_the_ball_has(real_data):
     assert train("nri/default", **options).edge_probability().shape[1:] == (21, 21, 2)
     with pytest.raises(InputError, match=r"--data\.feature_columns"):
         train("nri/default", **options | {"data.feature_columns": None})
+
+
+def test_the_baseline_without_edges_is_kept_at_its_best(cases):
+    fit(*cases["nri"], "--model.epochs", 12, "--model.learning_rate", 0.3, "--run_dir", "run")
+    logged = pd.read_csv("run/metrics.csv")[["val/path_loss_forecaster", "val/path_loss_edgeless"]].dropna()
+    fitted = lsm.load("run")
+    task, data = fitted.task, fitted.read()
+
+    for name in ("forecaster", "edgeless"):
+        getattr(task, name).load_state_dict(task.best[name].state_dict())
+    for batch in task.batches(data.loader("val")):
+        task.score(batch, data, "val")
+
+    figures = task.collect_figures()
+    assert (logged.iloc[-1] > logged.min()).any()
+    assert [figures[name.removeprefix("val/")] for name in logged] == pytest.approx(logged.min().tolist(), rel=1e-4)

@@ -105,3 +105,10 @@ def test_written_text_is_never_a_formula():
     write_table(pd.DataFrame({"=name": ["=1+1", "@x", "-3", "東京"], "value": [-1.5, 2, 3, 4]}), Path("out.csv"))
 
     assert Path("out.csv").read_text("utf-8").split() == ["'=name,value", "'=1+1,-1.5", "'@x,2.0", "-3,3.0", "東京,4.0"]
+
+
+def test_a_point_far_down_a_table_of_decimal_commas_is_refused():
+    Path("table.csv").write_text("a;b\n" + "1,5;2,25\n" * 60 + "1.500;2,5\n")
+
+    with pytest.raises(InputError, match="line 62, column 'a' has a point"):
+        read_table("table.csv", "", TableFormat()).numbers(["a", "b"])

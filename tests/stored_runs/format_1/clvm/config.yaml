@@ -1,0 +1,88 @@
+# Written by lsm. To repeat the run: python -m lsm.fit --config config.yaml
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  target_dim: 2
+  shared_dim: 2
+  noise_per_feature: true
+  robust: false
+  degrees_of_freedom: 4.0
+  sparsity: null
+  sparsity_strength: 1.0
+  most_features: null
+  ard: false
+  posterior: false
+  tolerance: 1.0e-08
+  epochs: 2000
+data:
+  batch_size: 4096
+  val_fraction: 0.0
+  test_fraction: 0.1
+  seed: 0
+  standardise: true
+  separator: null
+  decimal: null
+  header_row: null
+  encoding: null
+  target: <passed from Python>
+  background: <passed from Python>
+  id_column: null
+  label_columns: null
+  group_column: null
+  set_column: null
+  background_values: null
+  target_values: null
+  annotations: null
+  layer: null
+task: clvm
+dataset: contrast
+checkpoint_seconds: 60.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  log_samples: false
+  log_checkpoints: false
+  upload_seconds: 60.0

@@ -1,0 +1,101 @@
+# Written by lsm. To repeat the run: python -m lsm.fit --config config.yaml
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  latent_dim: 2
+  channels:
+  - 2
+  hidden: []
+  encoder: null
+  decoder: null
+  noise_std: 0.25
+  learn_noise: false
+  epochs: 4
+  learning_rate: 0.006
+  object_kernel: linear
+  view_kernel: periodic
+  object_rank: 2
+  view_rank: 6
+  update_rule: stepwise
+  vae_epochs: 1
+  gp_epochs: 0
+  gp_learning_rate: 0.01
+  weight_decay: 0.0
+  predictive_share: 0.4
+  patience: null
+data:
+  batch_size: 16
+  val_fraction: 0.1
+  test_fraction: 0.1
+  seed: 0
+  learn_view_features: false
+  separator: null
+  decimal: null
+  header_row: null
+  encoding: null
+  path: <passed from Python>
+  pattern: null
+  samples: null
+  object_column: object
+  view_columns: null
+  feature_columns: null
+  id_column: null
+  view_period: 360.0
+  object_features: null
+  view_features: null
+  hold_out: pairs
+  group_column: null
+  query: null
+  context: null
+task: gppvae
+dataset: views
+checkpoint_seconds: 60.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  log_samples: false
+  log_checkpoints: false
+  upload_seconds: 60.0

@@ -1,0 +1,91 @@
+# Written by lsm. To repeat the run: python -m lsm.fit --config config.yaml
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  edge_types: 2
+  symmetric: false
+  edge_prior: null
+  epochs: 4
+  shared_graph: false
+  silent_first_type: false
+  edge_steps: 2500
+  forecast_steps: 2500
+  forecast_epochs: 3
+  prediction_steps: 10
+  width: 3
+  frames_per_step: 24
+  learning_rate: 0.01
+  max_gradient_norm: 1.0
+data:
+  batch_size: 4
+  val_fraction: 0.1
+  test_fraction: 0.1
+  seed: 0
+  horizon: 20
+  epoch_steps: 1
+  separator: null
+  decimal: null
+  header_row: null
+  encoding: null
+  path: <passed from Python>
+  time_column: null
+  object_column: null
+  sequence_column: null
+  feature_columns: null
+  group_column: null
+  position_features: null
+  candidate_edges: null
+  window: 0
+  stride: null
+task: nri
+dataset: trajectories
+checkpoint_seconds: 60.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  log_samples: false
+  log_checkpoints: false
+  upload_seconds: 60.0
