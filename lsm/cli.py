@@ -42,6 +42,7 @@ For a preset's options: python -m lsm.fit --config PRESET --help"""
 
 def main(command: Callable[[list[str]], None]) -> None:
     """Run a command, turning the failures that a user can act on into a message and a status."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _keep_freed_memory()
     # Idle threads spin for milliseconds by default. Beside other busy programs, that slows small steps a hundredfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")

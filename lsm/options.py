@@ -67,6 +67,10 @@ def in_words(annotation: Any) -> Iterator[str]:
         yield "a value that --help lists"
 
 
+def takes_only_lists(annotation: Any) -> bool:
+    return set(in_words(annotation)) - {"null"} == {WORDS[list]}
+
+
 def _ranges(annotation: Any) -> Iterator[Range]:
     if isinstance(annotation, Range):
         yield annotation

@@ -29,9 +29,11 @@ class StrictParser(LightningArgumentParser):
             raise InputError(f"--{found[1]} cannot be {found[2]!r}. {self.expected(found[1])}") from ex
         raise InputError(text.replace("Parser key", "Option")) from ex
 
+    def kind(self, name: str) -> Any:
+        return getattr(self._option_string_actions.get(f"--{name}"), "_typehint", None)
+
     def expected(self, name: str) -> str:
-        kind = getattr(self._option_string_actions.get(f"--{name}"), "_typehint", None)
-        return f"Give {' or '.join(dict.fromkeys(options.in_words(kind)))}."
+        return f"Give {' or '.join(dict.fromkeys(options.in_words(self.kind(name))))}."
 
     def names(self) -> list[str]:
         return [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
@@ -48,6 +50,11 @@ class StrictParser(LightningArgumentParser):
 
     def parse_strictly(self, arguments: list[str]) -> Namespace:
         self.check_names(flag_names(arguments))
+        arguments = list(arguments)
+        for name in flag_names(arguments):
+            for index, value in flag_values(arguments, f"--{name}"):
+                if options.takes_only_lists(self.kind(name)) and value != "null" and not value.startswith("["):
+                    arguments[index] = f"{arguments[index].removesuffix(value)}[{value}]"
         try:
             return self.parse_args(arguments)
         except ArgumentError as error:
@@ -137,6 +144,9 @@ class FitCLI(LightningCLI):
         self.config = parser.parse_strictly(arguments)
         if overrides := self.request.overrides:
             parser.check_names(overrides)
+            for name, value in overrides.items():
+                if options.takes_only_lists(parser.kind(name)) and not isinstance(value, list | None):
+                    overrides[name] = [value]
             self.config = parser.parse_object(overrides, self.config)
 
     def _set_seed(self) -> None:

@@ -3,7 +3,7 @@ task: clvm_vae
 dataset: digits_on_grass
 model:
   target_dim: 32
-  weight_decay: 1.5
+  weight_decay: 0.5
 data:
   val_fraction: 0.05
 wandb:

@@ -144,7 +144,7 @@ class ContrastData(TableOptions, PairedData):
     """A target and a background with the same features."""
 
     target: Source | None = None
-    """The rows of interest: a table or an array. With set_column, the table of both sets."""
+    """The rows of interest: a table, an array or a folder of images. With set_column, the table of both sets."""
     background: Source | None = None
     """Rows that have only the variation that you want to set aside."""
     id_column: str | None = None

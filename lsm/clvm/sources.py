@@ -10,7 +10,8 @@ from scipy import sparse
 
 from lsm.errors import InputError, listing
 from lsm.io.arrays import check_numbers, read_array
-from lsm.io.files import label
+from lsm.io.files import existing, is_path, label
+from lsm.io.images import read_folder
 from lsm.io.matrices import is_matrix, read_matrix
 from lsm.io.tables import INDEX, Table, TableFormat, is_table, read_table
 
@@ -18,6 +19,8 @@ NOT_A_MEASUREMENT = "If it is not a measurement, name it in --data.id_column or 
 SAME_FEATURES = "The target and the background, and any new data, need the same features. Add it."
 # A column this long that goes up by one a row is a row number.
 COUNTER_ROWS = 10
+# What names the rows of a sparse matrix, and of a folder of images.
+ROW_NAMES = ("barcode", "path")
 
 
 class Columns(NamedTuple):
@@ -83,8 +86,9 @@ def read_set(
             table.name = rows.name if annotations is None else table.name
             _check_annotations(table, rows, labels)
             _carry(table, rows, columns, strict)
-            if "barcode" in labels and "barcode" not in rows.carried:
-                rows.carried.insert(0, "barcode", labels["barcode"])
+            for key in ROW_NAMES:
+                if key in labels and key not in rows.carried:
+                    rows.carried.insert(0, key, labels[key])
         elif strict and (named := columns.carried()):
             raise InputError(f"{rows.name} has no column {named[0]!r}. Give a table, or add --data.annotations.")
         return rows
@@ -99,7 +103,11 @@ def read_set(
         chosen = [table.require(name, SAME_FEATURES) for name in features]
     if not chosen:
         raise InputError(f"{table.name} has no columns of measurements. Add them.")
-    rows.values, rows.shape, rows.features = table.numbers(chosen, NOT_A_MEASUREMENT), (len(chosen),), features
+    try:
+        rows.values, rows.shape, rows.features = table.numbers(chosen, NOT_A_MEASUREMENT), (len(chosen),), features
+    except InputError as error:
+        worded = [column for column in chosen[:1000] if not (table.is_numeric(column) or table.mostly_numbers(column))]
+        raise InputError(f"{error}" + f" All these hold text: {listing(worded)}." * (len(worded) > 1)) from None
     if strict:
         _refuse_counters(table, chosen, rows.values)
     return rows
@@ -119,6 +127,9 @@ def _from_matrix(
     source: Any, option: str, layer: str | None, features: list[str] | None
 ) -> tuple[RowSet, pd.DataFrame]:
     name = label(source, option)
+    if is_path(source) and (path := existing(source)).is_dir():
+        images, paths = read_folder(path)
+        return from_array(images, name), pd.DataFrame({"path": paths})
     if not is_matrix(source):
         return from_array(read_array(source, option), name), pd.DataFrame()
     values, names, labels = read_matrix(source, option, layer)
@@ -134,9 +145,9 @@ def _from_matrix(
 def _check_annotations(table: Table, rows: RowSet, labels: pd.DataFrame) -> None:
     if len(table) != len(rows):
         raise InputError(f"{table.name} has {len(table):,} rows, but {rows.name} has {len(rows):,}. Give one for each.")
-    if "barcode" in labels and (column := table.find("barcode")):
-        differs = table.text(column) != labels["barcode"].to_numpy(str)
-        if differs.any():
+    for key in ROW_NAMES:
+        column = table.find(key) if key in labels else None
+        if column and (differs := table.text(column) != labels[key].to_numpy(str)).any():
             raise InputError(f"{table.place(differs.argmax(), column)} is not that of {rows.name}. Sort it to match.")
 
 
@@ -158,7 +169,8 @@ def divide(
     for value in (*(target or ()), *background):
         if strict and value not in marks:
             raise InputError(
-                f"{rows.name}: no row has {value!r} in column {column!r}. It holds: {listing(pd.unique(marks))}."
+                f"{rows.name}: no row has {value!r} in column {column!r}. It holds: {listing(pd.unique(marks))}. "
+                "Name the sets with --data.background_values and --data.target_values."
             )
     if both := set(target or ()) & set(background):
         raise InputError(f"{both.pop()!r} is in both --data.target_values and --data.background_values. Choose one.")

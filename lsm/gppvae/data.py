@@ -142,7 +142,7 @@ class SampleData(Data[Samples]):
                 f"{self.found[0].table.name}: feature {name!r} has no value in the training rows. Remove it."
             )
         mean = samples.nanmean(0).nan_to_num(float(samples.nanmean()))
-        variance = (samples - mean).square().nanmean(0)
+        variance = (samples - mean).square_().nanmean(0)
         # Pixels share one unit, and the columns of a table do not.
         spread = (variance.nanmean() if is_image else variance).sqrt()
         if not spread.max() > 0:
@@ -150,7 +150,7 @@ class SampleData(Data[Samples]):
         self.schema |= {
             "mean": mean,
             "spread": spread.where(spread > 0, 1),
-            "range": [float(samples[known].min()), float(samples[known].max())],
+            "range": [float(np.nanmin(samples.numpy())), float(np.nanmax(samples.numpy()))],
             "background": border_colour(samples) if is_image else None,
             "gaps": not is_image or not bool(known.all()),
             "training_rows": len(rows),

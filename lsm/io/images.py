@@ -13,6 +13,8 @@ from lsm.errors import InputError, listing
 from lsm.io.files import existing, reading
 from lsm.memory import require_memory
 
+IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
+
 
 def read_image(path: Path) -> NDArray:
     with reading(existing(path), "an image"), Image.open(path) as stored:
@@ -63,8 +65,7 @@ def match_files(folder: Path, pattern: str) -> tuple[list[Path], list[dict[str, 
         ),
         re.IGNORECASE,
     )
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file()]
-    names.sort(key=natural_order)
+    names = _file_names(folder)
     matches = [match for name in names if (match := expression.fullmatch(name))]
     if not matches:
         raise InputError(
@@ -72,6 +73,19 @@ def match_files(folder: Path, pattern: str) -> tuple[list[Path], list[dict[str, 
         )
     paths = [folder / match.string for match in matches]
     return paths, [match.groupdict() for match in matches], len(names) - len(matches)
+
+
+def read_folder(folder: Path) -> tuple[NDArray, list[str]]:
+    """Return every image in and below a folder, and their paths from it."""
+    names = [name for name in _file_names(folder) if Path(name).suffix.lower() in IMAGES]
+    if not names:
+        raise InputError(f"{folder} is a folder without images ({', '.join(IMAGES)}). Give the data's own file.")
+    return read_images([folder / name for name in names]), names
+
+
+def _file_names(folder: Path) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
+    return sorted((name for name in names if "/." not in f"/{name}"), key=natural_order)
 
 
 def natural_order(text: str) -> list[int | str]:

@@ -177,6 +177,7 @@ def read_table(source: Any, option: str, layout: TableFormat, text: Collection[s
         frame = _without_blanks(frame, blank_rows=kind(path) != ".parquet")
     table = Table(_named(frame, name), name, row_word, layout.decimal, commas_read)
     _refuse_summary_row(table)
+    _refuse_units_row(table)
     return table
 
 
@@ -190,6 +191,19 @@ def _refuse_summary_row(table: Table) -> None:
             raise InputError(
                 f"{table.place(-1)} is labelled {cell!r}, like a summary of the others. Remove or rename it."
             )
+
+
+def _refuse_units_row(table: Table) -> None:
+    """A row of dashes for 'no unit' would pass for a sample with gaps."""
+    if not any(map(_holds_numbers, table.frame.dtypes)):
+        first = _cleaned(table.frame.iloc[0])
+        dashes = first.index[first.isin(["-", "--"])]
+        if (
+            len(dashes) > 1
+            and np.isnan(_parse(first.str.replace(",", "."))[0]).all()
+            and table.mostly_numbers(dashes[-1])
+        ):
+            raise InputError(f"{table.place(0)} has dashes and no number, like a row of units. Remove it.")
 
 
 def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:

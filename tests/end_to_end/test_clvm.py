@@ -148,6 +148,7 @@ def test_new_rows_are_embedded_as_they_were_in_the_run(cases):
     [
         (lambda target, background: (target.assign(note="x"), background), "column 'note' holds 'x'.*label_columns"),
         (lambda target, background: (target, background.assign(gene2=np.nan)), "column 'gene2' has no values"),
+        (lambda target, background: (target.assign(a="x", b="y"), background), "All these hold text: a, b"),
         (lambda target, background: (target, background[:0]), "--data.background has no rows"),
         (lambda target, background: (target.assign(row=range(len(target))), background), "'row' only counts the rows"),
     ],

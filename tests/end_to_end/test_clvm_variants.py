@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy import io, sparse
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
@@ -165,3 +166,18 @@ def test_images_come_back_as_images_through_the_chosen_convolutions():
     assert fitted.denoise().shape == target.shape
     assert fitted.task.encoder_net.convolutions[0][0].out_channels == 5
     assert "parts" in fitted.plots()
+
+
+def test_folders_of_images_are_the_arrays_with_their_paths():
+    sets = np.random.default_rng(0).integers(256, size=(2, 12, 6, 5), dtype=np.uint8)
+    for name, images in zip(("target", "background"), sets, strict=True):
+        Path(name, ".thumbnails").mkdir(parents=True)
+        Path(name, "notes.txt").write_text("not an image")
+        for number, image in enumerate(images):
+            Image.fromarray(image).save(f"{name}/{number}.png")
+        Image.fromarray(images[0]).save(f"{name}/.thumbnails/0.png")
+
+    embedding = train("clvm/gaussian", target="target", background="background").embed()
+
+    assert embedding.pop("path").tolist() == [f"{number}.png" for number in range(12)]
+    pd.testing.assert_frame_equal(embedding, train("clvm/gaussian", target=sets[0], background=sets[1]).embed())

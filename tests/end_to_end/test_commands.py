@@ -95,7 +95,7 @@ def test_help_and_print_config_follow_the_stacked_configs(capsys):
         (["--model.batch_size", "3"], "Did you mean --data.batch_size"),
         (["--model.edge_types", "1"], "must be at least 2"),
         (["--model.symmetric", "perhaps"], "--model.symmetric cannot be 'perhaps'. Give true or false"),
-        (["--data.feature_columns", "x"], "cannot be 'x'. Give a list in brackets"),
+        (["--model.edge_prior", "[a,b]"], "Give a list in brackets"),
         (["--model.width", "wide"], "Give a whole number"),
         (["--data.path", "absent.npz"], "absent.npz does not exist"),
         (["--data.path", "flat.npz"], r"flat.npz: 'states' has shape \(4, 5\)"),
@@ -199,6 +199,14 @@ def test_text_that_looks_like_yaml_stays_text(name, value):
     parsed = FitCLI(Request(["--config", "gppvae/default", f"--data.{name}", value]))
 
     assert parsed.plain_config()["data"][name] == value
+
+
+def test_a_list_of_one_needs_no_brackets():
+    flags = ["--config", "clvm/gaussian", "--data.label_columns", "a b,c", "--data.target_values=1"]
+
+    data = FitCLI(Request(flags, overrides={"data.background_values": "control"})).plain_config()["data"]
+
+    assert (data["label_columns"], data["target_values"], data["background_values"]) == (["a b", "c"], [1], ["control"])
 
 
 def test_lightnings_own_trainer_and_loading_work(cases):

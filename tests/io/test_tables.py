@@ -112,3 +112,10 @@ def test_a_point_far_down_a_table_of_decimal_commas_is_refused():
 
     with pytest.raises(InputError, match="line 62, column 'a' has a point"):
         read_table("table.csv", "", TableFormat()).numbers(["a", "b"])
+
+
+def test_a_row_of_dashes_under_the_header_is_not_taken_for_a_sample():
+    Path("table.csv").write_text("id,a,b\n-,-,-\nx,1,2\ny,3,4\n")
+
+    with pytest.raises(InputError, match="line 2 has dashes"):
+        read_table("table.csv", "", TableFormat())
