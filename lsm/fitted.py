@@ -70,6 +70,10 @@ class Fitted:
 
     # The same for all families.
 
+    def __repr__(self) -> str:
+        findings = self.verdict(self.metrics) if self.metrics else []
+        return "\n".join([f"{type(self).__name__}: {self.title}", *(finding.text for finding in findings)])
+
     def evaluate(self, **data: Any) -> dict[str, float]:
         """Return the figures on the run's test rows, or on all rows of new data."""
         return self.figures(self.read(**data))

@@ -1,5 +1,6 @@
 """What all pictures share. Figures are made without pyplot, so a caller's plots are left alone."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,16 @@ from numpy.typing import NDArray
 MOST_TICKS = 32
 
 
+class ShownFigure(Figure):
+    """A notebook draws a plain Figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
 def new_figure(columns: int = 1, width: float = 4.6, height: float = 3.7) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width * columns, height), dpi=100, layout="constrained")
+    figure = ShownFigure(figsize=(width * columns, height), dpi=100, layout="constrained")
     axes = list(figure.subplots(1, columns, squeeze=False)[0])
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)

@@ -1,21 +1,18 @@
 """One fit, from a request to a finished run folder. The command and `lsm.train` both come here."""
 
 import contextlib
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import pytorch_lightning as pl
 import torch
 import yaml
 
-from lsm import options, presets, report
+from lsm import options, presets, publishing
 from lsm.errors import InputError, Interrupted
 from lsm.fitted import IN_MEMORY, Fitted, from_checkpoint
 from lsm.io.files import is_path, replacing
-from lsm.io.outputs import Files, write_files
 from lsm.parser import FitCLI, Request, flatten
 from lsm.training import trainer as trainers
 from lsm.training.checkpoints import Checkpointer, read_checkpoint, write_checkpoint
@@ -203,36 +200,9 @@ class Run:
         return fitted, last["progress"]
 
     def _publish(self, fitted: Fitted, progress: dict[str, Any]) -> None:
-        folder, figures = self.folder, fitted.metrics
-        files = fitted.results(self.data)
-        write_files(files, folder.results)
-        with replacing(folder.figures) as partial:
-            partial.write_text(json.dumps(figures, indent=2) + "\n")
-
-        pictures = [*fitted.pictures(self.data, files), report.training_picture(folder.history, self.task)]
-        findings = [*fitted.verdict(figures), report.completion(progress, self.task.planned_epochs())]
-        paths = report.write(folder, fitted, self.data, findings, pictures, files)
-        self._send_results(fitted, progress, files, {item.name: (paths[item.name], item.private) for item in pictures})
-
-        log.info("\n".join(finding.text for finding in findings))
+        publishing.publish(fitted, self.data, progress, self.folder, self.tracker)
         if not progress["finished"]:
             limits = [name for name in ("max_epochs", "max_steps") if (self.config["trainer"][name] or -1) > 0]
-            log.info(
-                f"To go on: {folder.resume_command(self.config)}" + "".join(f" --trainer.{name} -1" for name in limits)
-            )
-        log.info(f"Report: {folder.report}")
-
-    def _send_results(
-        self, fitted: Fitted, progress: dict[str, Any], files: Files, pictures: dict[str, tuple[Path, bool]]
-    ) -> None:
-        everything = self.tracker.options.log_samples
-        summary = {f"test/{name}": value for name, value in fitted.metrics.items()}
-        if progress["best_epoch"] >= 0:
-            summary |= {f"best/{self.task.monitor}": progress["best_score"], "best/epoch": progress["best_epoch"]}
-        tables = {"figures": pd.DataFrame(fitted.explained_figures(), columns=["name", "value", "meaning"])} | {
-            Path(name).stem: table
-            for name, table in files.items()
-            if isinstance(table, pd.DataFrame) and (everything or name in fitted.summary_tables)
-        }
-        shown = {name: path for name, (path, private) in pictures.items() if everything or not private}
-        self.tracker.log_results(summary, shown, tables)
+            lifted = "".join(f" --trainer.{name} -1" for name in limits)
+            log.info(f"To go on: {self.folder.resume_command(self.config)}{lifted}")
+        log.info(f"Report: {self.folder.report}")

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from lsm.clvm import plots, significance
+from lsm.clvm import metrics, plots
 from lsm.clvm.base_task import ContrastTask
 from lsm.clvm.data import PairedData
 from lsm.clvm.sources import RowSet
@@ -138,16 +138,8 @@ class FittedCLVM(Fitted):
         figures = self.task.model_figures(data)
         if data.clean is not None and len(rows := data.set_rows(True, "test")):
             part = self.task.explain(data.fetch(rows).values.to(self.task.device, self.task.dtype), True).target_only
-            found, clean = (values - values.mean(axis=0) for values in (self._in_units(part), data.clean[rows]))
-            figures["denoising_r2"] = float(1 - np.square(found - clean).sum() / np.square(clean).sum())
-        if len(data.sets) < 2:
-            return figures
-        random = np.random.default_rng(data.seed)
-        most = min(significance.MOST_ROWS_A_SET, max(200, 10_000_000 // len(self.task.schema["mean"])))
-        sample = np.concatenate([random.permutation(data.set_rows(flag).numpy())[:most] for flag in (True, False)])
-        values = data.comparable_values(torch.from_numpy(sample))
-        p_value = significance.contrast_p_value(values, data.is_target[sample], data.groups[sample], data.seed)
-        return {"contrast_p_value": p_value, **figures}
+            figures["denoising_r2"] = metrics.centred_r2(self._in_units(part), data.clean[rows])
+        return figures if len(data.sets) < 2 else {"contrast_p_value": metrics.contrast_p_value(data), **figures}
 
     @torch.no_grad()
     def pictures(self, data: PairedData, files: Files) -> list[Picture]:

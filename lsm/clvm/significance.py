@@ -10,7 +10,6 @@ from torch import Tensor
 from lsm.clvm.start import Sketch, principal_axes
 
 SHUFFLES = 199
-MOST_ROWS_A_SET = 2000
 MOST_AXES = 64
 
 

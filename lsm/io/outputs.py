@@ -1,11 +1,15 @@
 """Writing results."""
 
+import csv
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import orjson
 import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
@@ -17,6 +21,7 @@ from lsm.io.files import replacing
 Files = dict[str, Any]
 
 FRAME_MILLISECONDS = 100
+WRITTEN_VALUES = 1_000_000
 
 
 def write_files(files: Mapping[str, Any], folder: Path) -> None:
@@ -38,13 +43,33 @@ def _write(content: Any, path: Path) -> None:
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
-    frame = frame.copy(deep=False)
-    for position, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            cells = frame.iloc[:, position]
-            frame.isetitem(position, cells.map({cell: as_text(cell) for cell in cells.unique()}))
-    frame.columns = frame.columns.map(as_text)
-    frame.to_csv(path, index=False, encoding="utf-8")
+    """Write a CSV. Its last columns of floats go through orjson, which is several times as fast as pandas."""
+    dtypes = frame.dtypes.tolist()
+    floats = sum(1 for _ in itertools.takewhile(lambda dtype: dtype == dtypes[-1] and dtype.kind == "f", dtypes[::-1]))
+    first_float, step = len(dtypes) - floats, max(1, WRITTEN_VALUES // len(dtypes))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(_lines([map(as_text, frame.columns)])[0] + "\n")
+        for start in range(0, len(frame), step):
+            rows, parts = frame.iloc[start : start + step], []
+            if first_float:
+                parts.append(_lines(zip(*(_cells(rows.iloc[:, index]) for index in range(first_float)), strict=True)))
+            if floats:
+                values = np.ascontiguousarray(rows.iloc[:, first_float:].to_numpy())
+                text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+                parts.append(text[2:-2].replace("null", "").split("],["))
+            file.write("\n".join(map(",".join, zip(*parts, strict=True))) + "\n")
+
+
+def _cells(column: pd.Series) -> list[str]:
+    index, distinct = pd.factorize(column)
+    # A gap has the index -1.
+    return np.array([*(as_text(str(cell)) for cell in distinct.to_numpy()), ""], dtype=object)[index].tolist()
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> list[str]:
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lambda line: lines.append(line.removesuffix("\r\n")))).writerows(rows)
+    return lines
 
 
 def as_text(cell: Any) -> Any:

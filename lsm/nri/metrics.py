@@ -1,5 +1,7 @@
 """Scoring edges against the truth, and the baselines of a forecast."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -40,6 +42,21 @@ class EdgeAgreement(Metric):
             "edge_accuracy_majority": self.counts.sum((0, 1)).max() / total,
             "edge_calibration_error": (correct - self.confidence).abs().sum() / total,
         }
+
+
+def auroc(linked: NDArray, scores: NDArray, counted: NDArray) -> float:
+    """Return the area under the ROC curve over the edges that count, or NaN if they are all of one kind."""
+    from sklearn.metrics import roc_auc_score
+
+    if len(np.unique(linked[counted])) < 2:
+        return math.nan
+    return float(roc_auc_score(linked[counted], np.broadcast_to(scores, counted.shape)[counted]))
+
+
+def cohens_kappa(first: Tensor, second: Tensor, types: int) -> float:
+    joint = torch.bincount(first * types + second, minlength=types**2).view(types, types) / len(first)
+    chance = joint.sum(0) @ joint.sum(1)
+    return float((joint.trace() - chance) / (1 - chance))
 
 
 def simple_forecasts(past: Tensor, horizon: int) -> dict[str, Tensor]:

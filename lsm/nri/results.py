@@ -11,10 +11,9 @@ from lsm.errors import InputError
 from lsm.fitted import Finding, Fitted, Picture
 from lsm.io.outputs import Files
 from lsm.memory import require_memory
-from lsm.nri import plots
+from lsm.nri import metrics, plots
 from lsm.nri.base_task import EdgeTask, forecast_starts
 from lsm.nri.data import WindowData
-from lsm.nri.metrics import linear_influence
 from lsm.training.batches import Loader
 
 STABILITY_WINDOWS, LEAST_STABILITY = 100, 0.6
@@ -144,34 +143,27 @@ class FittedNRI(Fitted):
         figures |= self._stability(data)
         truth = data.fetch(rows).edges
         if truth is not None and self.task.silent_first_type:
-            from sklearn.metrics import roc_auc_score
-
             sender, receiver = self._ends(data)
-            linked = truth.cpu().numpy()[:, sender, receiver][met] > 0
-            if linked.any() and not linked.all():
-                figures["edge_auroc"] = float(roc_auc_score(linked, -probability[met][:, 0]))
-                if getattr(self.task, "shared_graph", False):
-                    states = data.fetch(data.rows("train") if len(data.rows("train")) else rows).states
-                    influence = linear_influence(states.cpu().numpy())[sender, receiver]
-                    figures["edge_auroc_linear"] = float(
-                        roc_auc_score(linked, np.broadcast_to(influence, met.shape)[met])
-                    )
+            scores = {"edge_auroc": -probability[..., 0]}
+            if getattr(self.task, "shared_graph", False):
+                states = data.fetch(data.rows("train") if len(data.rows("train")) else rows).states
+                scores["edge_auroc_linear"] = metrics.linear_influence(states.cpu().numpy())[sender, receiver]
+            linked = truth.cpu().numpy()[:, sender, receiver] > 0
+            figures |= {name: metrics.auroc(linked, score, met) for name, score in scores.items()}
         return figures
 
     def _stability(self, data: WindowData) -> dict[str, float]:
-        """Return Cohen's kappa. A fit that explains each stretch by other edges is sure of them, and wrong."""
+        """A fit that explains each stretch by other edges is sure of them, and wrong."""
         if not self.task.infers_from_any_frames():
             return {}
-        types, halves = self.task.edge_types, []
+        halves = []
         rows = data.rows("test")[:STABILITY_WINDOWS]
         for batch in self.task.batches(Loader(data.fetch, [rows], data.evaluation_batch_size())):
             first, second = data.observed(batch.content.states).tensor_split(2, dim=1)
             both = self.task.met(first) & self.task.met(second)
             halves.append([self.task.edge_probability(half).argmax(-1)[both].cpu() for half in (first, second)])
         early, late = (torch.cat(half) for half in zip(*halves, strict=True))
-        joint = torch.bincount(early * types + late, minlength=types**2).view(types, types) / len(early)
-        chance = joint.sum(0) @ joint.sum(1)
-        return {"edge_stability": float((joint.trace() - chance) / (1 - chance))}
+        return {"edge_stability": metrics.cohens_kappa(early, late, self.task.edge_types)}
 
     @torch.no_grad()
     def pictures(self, data: WindowData, files: Files) -> list[Picture]:

@@ -178,6 +178,8 @@ def test_python_takes_arrays_and_leaves_no_trace():
     )
 
     assert list(fitted.embed()) == ["t1", "t2", "t3"]
+    assert "variation that the background lacks" in repr(fitted)
+    assert fitted.plots()["embedding"]._repr_png_().startswith(b"\x89PNG")
     assert torch.equal(torch.get_rng_state(), torch_state)
     assert (np.random.get_state()[1] == numpy_state).all()
     assert list(Path().iterdir()) == []
