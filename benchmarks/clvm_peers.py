@@ -39,7 +39,7 @@ GAUSSIAN = {
     "contrastive": (
         "from contrastive import CPCA",
         # Its default of 1,000 fails where there are fewer rows than that.
-        "model = CPCA(); model.fit(x, y, min(1000, 2 * len(x) - 1)); model.transform(x)",
+        "model = CPCA(); model.fit(x, y, min(1000, 2 * len(x) - 1)); model.transform(model.fg)",
         "",
     ),
     "pcpca": ("from pcpca import PCPCA", "PCPCA(n_components=2).fit((x - x.mean(0)).T, (y - y.mean(0)).T)", ""),
@@ -91,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("python", help="the interpreter that has the peers")
     parser.add_argument("cases", nargs="*", default=[*PLANTED, "counts"])
     parser.add_argument("--limit", type=int, default=300, help="seconds after which a fit is stopped")
+    parser.add_argument("--repeats", type=int, default=1)
     chosen = parser.parse_args()
     for case in chosen.cases:
         if case == "counts":
@@ -102,4 +103,5 @@ if __name__ == "__main__":
             np.savez(file := Path(folder, "sets.npz"), *arrays)
             for name, code in rivals.items():
                 python = sys.executable if name == "lsm" else chosen.python
-                print(case, name, outcome(python, code, file, chosen.limit), flush=True)
+                trials = [outcome(python, code, file, chosen.limit) for _ in range(chosen.repeats)]
+                print(case, name, ", ".join(trials), flush=True)

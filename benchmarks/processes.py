@@ -1,5 +1,6 @@
 """The speed-up of two one-thread processes over one, and the bytes that each puts into the sums of a step."""
 
+import json
 import os
 import time
 
@@ -17,27 +18,29 @@ CASES = {
     "clvm_batch_512": ("clvm/digits_on_grass", {"data.batch_size": 512}),
     "nri": ("nri/charged", SIMULATIONS),
     "nri_batch_128": ("nri/charged", SIMULATIONS | {"data.batch_size": 128}),
-    "nri_paper": ("nri/paper_mlp", {"data.simulations": 200}),
+    "nri_paper": ("nri/paper_mlp", {"data.simulations": 200, "data.epoch_steps": 20}),
 }
-WARM_UP, SECONDS = 4, 4
+WARM_UP = 4
 
 
 class Meter(pl.Callback):
     """Times the steps of the first epoch, writes down what it saw, and ends the command."""
 
+    def __init__(self, steps: int):
+        self.steps = steps
+
     def on_train_start(self, trainer, task):
         self.marks, self.sent, all_reduce = [], 0, dist.all_reduce
 
-        def counted(tensor, *rest):
+        def counted(tensor, *rest, **named):
             self.sent += tensor.nbytes
-            all_reduce(tensor, *rest)
+            all_reduce(tensor, *rest, **named)
 
         dist.all_reduce = counted
 
     def on_train_batch_end(self, trainer, task, outputs, batch, index):
         self.marks.append((time.perf_counter(), self.sent))
-        enough = index >= 2 * WARM_UP and self.marks[-1][0] - self.marks[WARM_UP][0] > SECONDS
-        if trainer.strategy.reduce_boolean_decision(enough or index + 2 == trainer.num_training_batches, all=False):
+        if index + 2 == trainer.num_training_batches or len(self.marks) > WARM_UP + self.steps:
             if trainer.is_global_zero:
                 steps = pd.DataFrame(self.marks[WARM_UP:], columns=["seconds", "bytes"]).diff()
                 steps.agg({"seconds": "mean", "bytes": "median"}).to_json(f"{trainer.default_root_dir}/metrics.json")
@@ -46,13 +49,18 @@ class Meter(pl.Callback):
 
 def measure(case, seed, run_dir):
     preset, options = CASES[case]
-    options = options | {"trainer.callbacks": "benchmarks.processes.Meter", "wandb.mode": "disabled"}
+    meter = {"class_path": "benchmarks.processes.Meter", "init_args": {"steps": 8 if "paper" in case else 60}}
+    options = options | {"trainer.callbacks": [meter], "wandb.mode": "disabled"}
     steps = []
     for devices in (1, 2):
         harness.fit(preset, run_dir / str(devices), seed, **options, **{"trainer.devices": devices})
-        steps.append(pd.read_json(run_dir / f"{devices}/metrics.json", typ="series"))
+        steps.append(json.loads((run_dir / f"{devices}/metrics.json").read_text()))
     one, two = steps
-    return {"step_ms": 1e3 * one.seconds, "speed_up": one.seconds / two.seconds, "megabytes": two.bytes / 1e6}
+    return {
+        "step_ms": 1e3 * one["seconds"],
+        "speed_up": one["seconds"] / two["seconds"],
+        "megabytes": two["bytes"] / 1e6,
+    }
 
 
 if __name__ == "__main__":

@@ -171,7 +171,7 @@ class Run:
 
     def _train(self) -> torch.device:
         if not self.dry_run and self._has_work():
-            with in_company():
+            with in_company(self.trainer.world_size):
                 self.trainer.fit(self.task, datamodule=self.data, ckpt_path=self.start)
         return self.trainer.strategy.root_device
 

@@ -232,7 +232,7 @@ class GPPVAE(ViewTask):
         """
         if self.streamed is None:
             self.streamed = ObjectSums.zeros(self.schema["object"]["count"], views.shape[1], latents.shape[1], latents)
-        self.streamed.add(*(whole_batch(part, batch.size) for part in (batch.content.object, views, latents)))
+        self.streamed.add(*whole_batch([batch.content.object, views, latents], batch.size))
 
     def published_terms(self, batch: Batch[Samples], stage: str) -> dict[str, Tensor]:
         """Return the negative ELBO with the prior linearised, summed over the rows."""

@@ -87,6 +87,7 @@ class Loader(Generic[Content]):
                 rows = order[index * self.batch_size : (index + 1) * self.batch_size]
             else:
                 rows = order[index::count]
-            mine = rows.tensor_split(processes)[rank].contiguous()
+            # Each process gets its share of every stratum too, as their rows may differ in cost.
+            mine = rows[rank::processes].contiguous()
             content: Any = self.fetch(mine) if index >= batches_done else None
             yield Batch(content, mine, len(rows), last=index == count - 1)

@@ -22,6 +22,8 @@ from lsm.training.task import FORMAT_VERSION
 
 # An epoch's end is saved unless that would make saving more than this share of the time.
 SAVING_SHARE = 0.03
+# Processes agree on whether to save about this often. At every step, they would wait for each other twice.
+VOTE_SECONDS, MOST_STEPS_A_VOTE = 0.3, 20
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -75,7 +77,7 @@ class Checkpointer(Checkpoint):
         checkpoint.update(self.extras)
 
     def on_train_start(self, trainer: pl.Trainer, task: Any) -> None:
-        self.vote = HostVote()
+        self.vote, self.voted_at, self.steps_a_vote, self.steps_to_vote = HostVote(), time.monotonic(), 1, 1
         # These replace Lightning's handlers, which save nothing. It restores the originals afterwards.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -88,7 +90,8 @@ class Checkpointer(Checkpoint):
 
     def on_train_batch_end(self, trainer: pl.Trainer, task: Any, *_: Any) -> None:
         # After an epoch's last batch, validation comes first.
-        if not task.epoch_complete():
+        self.steps_to_vote -= 1
+        if self.steps_to_vote <= 0 and not task.epoch_complete():
             self._save_if(trainer, task, self.every_seconds)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, task: Any) -> None:
@@ -102,8 +105,14 @@ class Checkpointer(Checkpoint):
         self._save_last(trainer, task)
 
     def _save_if(self, trainer: pl.Trainer, task: Any, interval: float) -> None:
-        due = time.monotonic() - self.saved_at >= interval
-        signal_number, save = self.vote.largest([self.signal_number, due])
+        now = time.monotonic()
+        due, slow = now - self.saved_at >= interval, now - self.voted_at >= min(VOTE_SECONDS, self.every_seconds)
+        signal_number, save, slow_anywhere = self.vote.largest([self.signal_number, due, slow])
+        if trainer.world_size > 1:
+            self.steps_a_vote = (
+                max(1, self.steps_a_vote // 2) if slow_anywhere else min(self.steps_a_vote + 1, MOST_STEPS_A_VOTE)
+            )
+        self.voted_at, self.steps_to_vote = now, self.steps_a_vote
         if signal_number or save:
             self._save_last(trainer, task)
         if signal_number:

@@ -1,6 +1,8 @@
 """Sums across processes. With one process each is the identity."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,15 +26,17 @@ def sum_in_place(tensors: Sequence[Tensor]) -> None:
         tensor.copy_(total.view_as(tensor))
 
 
-def whole_batch(mine: Tensor, size: int) -> Tensor:
-    """Join the processes' slices, as `tensor_split` cut them, of a batch of `size` rows."""
+def whole_batch(mine: Sequence[Tensor], size: int) -> list[Tensor]:
+    """Join the processes' slices, as `Loader` dealt them, of tensors with `size` rows in all."""
     rank, processes = rank_and_size()
     if processes == 1:
-        return mine
-    whole = mine.new_zeros(size, *mine.shape[1:])
-    whole.tensor_split(processes)[rank].copy_(mine)
-    dist.all_reduce(whole)
-    return whole
+        return list(mine)
+    # In float64 they share one exchange, and indices stay exact.
+    wholes = [part.new_zeros(size, *part.shape[1:], dtype=torch.float64) for part in mine]
+    for whole, part in zip(wholes, mine, strict=True):
+        whole[rank::processes].copy_(part)
+    sum_in_place(wholes)
+    return [whole.to(part.dtype) for whole, part in zip(wholes, mine, strict=True)]
 
 
 class HostVote:
@@ -50,8 +54,12 @@ class HostVote:
 
 
 @contextlib.contextmanager
-def in_company() -> Iterator[None]:
+def in_company(processes: int) -> Iterator[None]:
     """Report the loss of another process plainly, and leave the group at the end."""
+    if processes > 1 and sys.platform == "linux":
+        # When all cores are busy, Gloo's thread preempts the one whose lock it needs, and spins for 4 ms.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         yield
     except RuntimeError as error:
