@@ -74,7 +74,10 @@ def blood_cells():
     options = {name.removeprefix("data."): value for name, value in clvm_data.blood_cells().items()}
     data = CountData(**options, val_fraction=0, test_fraction=0.2).load()
     parts = (True, "train"), (False, "train"), (True, "test")
-    return [data.fetch(data.set_rows(*part)).values.numpy() for part in parts]
+    counts = [data.fetch(data.set_rows(*part)).values.numpy() for part in parts]
+    # A gene in only a few cells may have none in lsm's training part, and lsm would leave it out of the score.
+    common = np.count_nonzero(np.concatenate(counts[:2]), axis=0) >= 5
+    return [part[:, common] for part in counts]
 
 
 def outcome(python, code, file, limit):

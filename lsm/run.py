@@ -1,6 +1,7 @@
 """One fit, from a request to a finished run folder. The command and `lsm.train` both come here."""
 
 import contextlib
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
@@ -186,18 +187,19 @@ class Run:
 
     def _conclude(self, device: torch.device) -> tuple[Fitted, dict[str, Any]]:
         """Make both checkpoints ready for use. Return the best model, and how far training got."""
-        last = read_checkpoint(self.folder.last if self.folder.last.exists() else self.folder.best)
-        best = read_checkpoint(self.folder.best) if self.folder.best.exists() else last
+        progress: dict[str, Any] = {}
         fitted = None
-        for checkpoint, path in ((last, self.folder.last), (best, self.folder.best)):
-            if fitted is None or best["progress"] != last["progress"]:
+        for path, other in itertools.permutations((self.folder.last, self.folder.best)):
+            checkpoint = read_checkpoint(path if path.exists() else other)
+            progress = progress or checkpoint["progress"]
+            if fitted is None or checkpoint["progress"] != progress:
                 fitted = from_checkpoint(checkpoint, device, self.data)
                 with torch.no_grad():
                     fitted.task.conclude(self.data)
             weights = {name: value.cpu() for name, value in fitted.task.state_dict().items()}
             write_checkpoint(checkpoint | {"state_dict": weights}, path)
         assert fitted is not None
-        return fitted, last["progress"]
+        return fitted, progress
 
     def _publish(self, fitted: Fitted, progress: dict[str, Any]) -> None:
         publishing.publish(fitted, self.data, progress, self.folder, self.tracker)

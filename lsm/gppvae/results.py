@@ -131,7 +131,10 @@ class FittedGPPVAE(Fitted):
 
     @torch.no_grad()
     def _latents(self, data: SampleData) -> pd.DataFrame:
-        means = torch.cat([self.task.encode(batch.content)[0].cpu() for batch in self.batches(data)])
+        # Filled in place: small pieces kept between large temporaries would pin the memory around them.
+        means = torch.empty(len(data.split), self.task.latent_dim or 0, dtype=self.task.dtype)
+        for batch in self.batches(data):
+            means[batch.rows.cpu()] = self.task.encode(batch.content)[0].cpu()
         names = ["id", "object", *self.task.schema["view_columns"]]
         labels = [
             pd.DataFrame(

@@ -84,4 +84,4 @@ def file_stem(text: str) -> str:
 
 
 def numbered_columns(values: NDArray, letter: str) -> pd.DataFrame:
-    return pd.DataFrame(values, columns=[f"{letter}{number + 1}" for number in range(values.shape[1])])
+    return pd.DataFrame(values, columns=[f"{letter}{number + 1}" for number in range(values.shape[1])], copy=False)

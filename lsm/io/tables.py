@@ -65,8 +65,9 @@ class Table:
         return column
 
     def text(self, column: str) -> NDArray[np.str_]:
-        cells = self.frame[column].astype(object)
-        return cells.where(cells.notna(), "").map(_as_typed).to_numpy(dtype=str)
+        index, distinct = pd.factorize(self.frame[column])
+        # A gap has the index -1.
+        return np.array([*map(_as_typed, distinct.astype(object)), ""])[index]
 
     def keys(self, column: str) -> NDArray[np.str_]:
         """Return a text column that must have no empty cell."""
