@@ -1,6 +1,7 @@
 """Running the real command, with its time and peak memory, and printing tables."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -69,11 +70,12 @@ def python(*words):
 
 def peak_memory(process, running):
     peak = 0
-    while running():
-        # Pages of a mapped file count as resident, but the system can drop them at any time.
-        memory = process.memory_info()
-        peak = max(peak, memory.rss - getattr(memory, "shared", 0))
-        time.sleep(0.02)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while running():
+            # Pages of a mapped file count as resident, but the system can drop them at any time.
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
     return peak
 
 

@@ -40,10 +40,7 @@ def alone(prepare, *arguments):
     seconds = CONTEXT.Value("d")
     child = CONTEXT.Process(target=_time, args=(functools.partial(prepare, *arguments), seconds))
     child.start()
-    try:
-        peak = harness.peak_memory(psutil.Process(child.pid), child.is_alive)
-    except psutil.NoSuchProcess:
-        peak = float("nan")
+    peak = harness.peak_memory(psutil.Process(child.pid), child.is_alive)
     child.join()
     if child.exitcode:
         raise RuntimeError(f"{prepare.__name__}{arguments} failed")

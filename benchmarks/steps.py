@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import lsm
+from benchmarks import gppvae_data
 from benchmarks.clvm_data import planted
 
 WARM_UP, COUNTED_STEP = 6, 4
@@ -26,6 +27,7 @@ def gaussian():
 
 CASES = {
     "gppvae/rotated_mnist": lambda: {"vae_epochs": 0},
+    "gppvae/default": lambda: {"path": gppvae_data.eth80()["data.path"], "vae_epochs": 0},
     "gppvae/paper_joint": lambda: {"vae_epochs": 0, "gp_epochs": 0},
     "clvm/gaussian": gaussian,
     "clvm/digits_on_grass": dict,

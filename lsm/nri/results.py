@@ -54,22 +54,27 @@ class FittedNRI(Fitted):
         return self._dense(loaded, *self._infer(loaded))
 
     def forecast(
-        self, path: Any = None, horizon: int = 20, reinfer_every: int | None = None, **data: Any
+        self, path: Any = None, horizon: int = 20, reinfer_every: int | None = None, intervals: bool = True, **data: Any
     ) -> dict[str, NDArray]:
         """Return the arrays of `forecast.npz`: `mean` is (sequences, horizon, objects, features)."""
         loaded: Any = self.read(path=path, **data)
-        return self._forecast(loaded, horizon, reinfer_every)
+        return self._forecast(loaded, horizon, reinfer_every, intervals)
 
-    def results(self, data: WindowData, horizon: int | None = None, reinfer_every: int | None = None) -> Files:
+    def results(
+        self, data: WindowData, horizon: int | None = None, reinfer_every: int | None = None, intervals: bool = True
+    ) -> Files:
         """Return the result files.
 
         Args:
             horizon: Also forecast this many frames after the last one of each sequence.
             reinfer_every: Infer the graph again after this many forecast frames, from the frames so far.
+            intervals: Give the forecast its intervals, which take most of its time.
         """
         if horizon is None and reinfer_every is not None:
             raise InputError("--reinfer_every applies to a forecast. Give --horizon too.")
-        files: Files = {} if horizon is None else {"forecast.npz": self._forecast(data, horizon, reinfer_every)}
+        files: Files = (
+            {} if horizon is None else {"forecast.npz": self._forecast(data, horizon, reinfer_every, intervals)}
+        )
         probability, met = self._infer(data)
         arrays = {"probability": self._dense(data, probability, met), **_labels(data, slice(None))}
         return {"edges.csv": self._edge_table(data, probability, met), "edges.npz": arrays, **files}
@@ -108,7 +113,9 @@ class FittedNRI(Fitted):
         return pd.DataFrame(table | {f"p{kind}": column for kind, column in enumerate(probability[window, edge].T)})
 
     @torch.no_grad()
-    def _forecast(self, data: WindowData, horizon: int, reinfer_every: int | None) -> dict[str, NDArray]:
+    def _forecast(
+        self, data: WindowData, horizon: int, reinfer_every: int | None, intervals: bool
+    ) -> dict[str, NDArray]:
         if min(horizon, 1 if reinfer_every is None else reinfer_every) < 1:
             raise InputError("--horizon and --reinfer_every must be at least 1.")
         sequence = data.spans.sequence
@@ -119,7 +126,8 @@ class FittedNRI(Fitted):
         for rows in torch.from_numpy(last).split(data.evaluation_batch_size()):
             past = data.observed(data.fetch(rows).states).to(self.task.device, self.task.dtype)
             mean = self.task.predict(past, horizon, reinfer_every)
-            parts.append([(mean + shift).cpu() for shift in (0, *(self.task.margins(past, horizon) or ()))])
+            margins = self.task.margins(past, horizon) if intervals else None
+            parts.append([(mean + shift).cpu() for shift in (0, *(margins or ()))])
         arrays = (torch.cat(part).numpy() + np.array(self.task.schema["origin"]) for part in zip(*parts, strict=True))
         labels = _labels(data, last)
         return {

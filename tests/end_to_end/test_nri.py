@@ -181,3 +181,13 @@ def test_the_baseline_without_edges_is_kept_at_its_best(cases):
     figures = task.collect_figures()
     assert (logged.iloc[-1] > logged.min()).any()
     assert [figures[name.removeprefix("val/")] for name in logged] == pytest.approx(logged.min().tolist(), rel=1e-4)
+
+
+def test_a_forecast_without_intervals_has_the_same_mean(cases):
+    fit(*cases["nri"], "--run_dir", "run")
+
+    cli.predict(["run", "--horizon", "3", "--intervals", "false", "--output", "out", "--device", "cpu"])
+
+    with np.load("out/forecast.npz") as quick:
+        assert "lower" not in quick
+        np.testing.assert_array_equal(quick["mean"], lsm.load("run").forecast(horizon=3)["mean"])
