@@ -11,7 +11,10 @@ OwnClass = dict[str, Any]
 
 # Trainer options for which Lightning also takes a bare import path, or a file that holds one.
 IMPORTING_OPTIONS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
+# Options whose text the parser may take for another config file, which could name anything.
+FILE_OPTIONS = ("config", "model", "trainer", "encoder", "decoder", "object_kernel", "view_kernel")
 BUILT_IN = ("auto", "cpu", "gpu", "cuda", "ddp", "simple", "advanced", "pytorch")
+BUILT_IN_NETWORKS = ("mlp", "cnn", "rnn", "linear", "rbf", "matern", "periodic", "free")
 
 
 def instantiate(spec: OwnClass, option: str, **sizes: Any) -> Any:
@@ -57,10 +60,10 @@ def _names(value: Any, importing: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             last = str(key).split(".")[-1].removesuffix("+")
-            group_as_text = last in ("model", "trainer") and isinstance(item, str)
-            yield from _names(item, last == "class_path" or last in IMPORTING_OPTIONS or group_as_text)
+            names_file = last in FILE_OPTIONS and isinstance(item, str | list)
+            yield from _names(item, last == "class_path" or last in IMPORTING_OPTIONS or names_file)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _names(item, importing)
-    elif importing and isinstance(value, str) and value not in BUILT_IN:
+    elif importing and isinstance(value, str) and value not in (*BUILT_IN, *BUILT_IN_NETWORKS):
         yield value

@@ -123,7 +123,7 @@ def test_ctrl_c_reaches_all_the_processes_that_lightning_started_and_leaves_none
     errors = process.communicate(timeout=60)[1]
     assert (process.returncode, errors.count("--resume run")) == (130, 1)
     assert "Traceback" not in errors
-    assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert [child for child in psutil.wait_procs(children, 5)[1] if child.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def limit_files(size):

@@ -143,3 +143,14 @@ def test_no_checkpoint_or_data_file_is_unpickled(cases, stranger):
     for path in ("theirs.npz", "theirs.npy"):
         with pytest.raises(InputError, match="never loaded"):
             fit(*cases["nri"], "--data.path", path)
+
+
+def test_a_stored_config_cannot_bring_in_a_class_through_another_file(cases, stranger):
+    fit(*cases["gppvae"], "--run_dir", "run", "--trainer.max_steps", 1)
+    stored = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("more.yaml").write_text(yaml.safe_dump({"class_path": stranger}))
+
+    for change in ({"config": ["more.yaml"]}, {"trainer": "more.yaml"}, {"model": {"encoder": "more.yaml"}}):
+        Path("run/config.yaml").write_text(yaml.safe_dump(stored | change))
+        with pytest.raises(InputError, match=r"--trust more\.yaml"):
+            fit("--resume", "run")

@@ -191,7 +191,8 @@ def test_a_server_that_fails_at_the_start_leaves_an_offline_run_without_the_key(
 
 def test_a_server_that_goes_silent_midway_holds_up_neither_training_nor_the_exit(cases):
     def until_the_run_is_open(requests):
-        return None if any("ServerFeaturesQuery" in request for request in requests[:-1]) else 200
+        answered = "".join(requests[:-1])
+        return None if "UpsertBucket" in answered and "ServerFeaturesQuery" in answered else 200
 
     with service(until_the_run_is_open) as account:
         arguments = [*cases["nri"], *CPU, "--run_dir", "run", "--wandb.upload_seconds", 2]
