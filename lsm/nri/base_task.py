@@ -15,7 +15,7 @@ from lsm.training.batches import Batch, Loader
 from lsm.training.metrics import Means
 from lsm.training.task import Task
 
-FORECASTS = ("", "_last_frame", "_constant_velocity", "_no_edges")
+FORECASTS = ("", "_last_frame", "_constant_velocity", "_no_edges", "_edges_off")
 # A long held-out window is forecast from up to this many starts.
 MOST_STARTS = 8
 # Intervals take many sampled paths, so they are checked on about this many edges times forecasts.

@@ -33,6 +33,7 @@ class FittedNRI(Fitted):
         "forecast_mse": "Mean squared error of the forecast at that frame, in the data's units.",
         "forecast_mse_scaled": "The same with each feature's training range scaled to [-1, 1].",
         **{f"forecast_mse_{name}": f"Baseline: {rival}." for name, rival in RIVALS.items()},
+        "forecast_mse_edges_off": "Baseline: this very model, with its messages switched off.",
         "forecast_coverage_90": "Share of true values inside the forecast's 90% interval.",
         "edge_accuracy": "Share of edges with the true type, under the best naming of the types.",
         "edge_accuracy_majority": "Baseline: always the commonest type.",
@@ -231,6 +232,8 @@ class FittedNRI(Fitted):
         error, horizon = figures["forecast_mse"], figures["forecast_horizon"]
         for name, rival in RIVALS.items():
             if other := figures.get(f"forecast_mse_{name}"):
+                # On little data one network can beat another by luck, so the edges must also matter within it.
+                other = min(other, figures.get("forecast_mse_edges_off") or other) if name == "no_edges" else other
                 text = f"{horizon:.0f} frames ahead, the forecast has {error / other:.2g} times the error of {rival}."
                 if name == "no_edges":
                     text += (

@@ -302,6 +302,7 @@ class NRI(EdgeTask):
         rivals = super().rival_forecasts(past, horizon)
         if self.best_losses.isfinite().all():
             rivals["no_edges"] = self.paths(self.best["edgeless"], past, horizon, None)[:, 0]
+            rivals["edges_off"] = self.paths(self.best_network(), past, horizon, None)[:, 0]
         return rivals
 
     def margins(self, past: Tensor, horizon: int) -> tuple[Tensor, Tensor]:

@@ -191,3 +191,16 @@ def test_a_forecast_without_intervals_has_the_same_mean(cases):
     with np.load("out/forecast.npz") as quick:
         assert "lower" not in quick
         np.testing.assert_array_equal(quick["mean"], lsm.load("run").forecast(horizon=3)["mean"])
+
+
+def test_edges_that_can_be_switched_off_at_no_cost_are_not_said_to_help(cases):
+    fit(*cases["nri"], "--run_dir", "run")
+    fitted = lsm.load("run")
+    for network in (fitted.task.judge, fitted.task.best["forecaster"]):
+        network.message.output.weight.zero_()
+
+    figures = fitted.evaluate()
+    figures["forecast_mse_no_edges"] = 2 * figures["forecast_mse"]
+
+    assert figures["forecast_mse_edges_off"] == pytest.approx(figures["forecast_mse"])
+    assert any("edges add little" in finding.text for finding in fitted.verdict(figures))
